@@ -1,0 +1,106 @@
+"""Sets of time, and arithmetic on them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+PS_PER_S = 1e12
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Sorted intervals that do not touch, in picoseconds."""
+
+    start: Ints
+    end: Ints
+
+    @staticmethod
+    def of(start: ArrayLike = (), end: ArrayLike = ()) -> "Intervals":
+        """The time that any of the given intervals covers."""
+        starts, ends = np.asarray(start, np.int64), np.asarray(end, np.int64)
+        real = ends > starts
+        starts, ends = starts[real], ends[real]
+        if not len(starts):
+            return Intervals(starts, ends)
+        order = np.argsort(starts, kind="stable")
+        starts, ends = starts[order], np.maximum.accumulate(ends[order])
+        gap = starts[1:] > ends[:-1]
+        return Intervals(starts[np.append(True, gap)], ends[np.append(gap, True)])
+
+    @staticmethod
+    def union(sets: Iterable["Intervals"]) -> "Intervals":
+        parts = list(sets)
+        return Intervals.of(joined(p.start for p in parts), joined(p.end for p in parts))
+
+    def __or__(self, other: "Intervals") -> "Intervals":
+        return Intervals.union((self, other))
+
+    def __and__(self, other: "Intervals") -> "Intervals":
+        first = np.searchsorted(other.end, self.start, "right")
+        counts = np.searchsorted(other.start, self.end, "left") - first
+        mine = np.repeat(np.arange(len(self)), counts)
+        theirs = np.arange(len(mine)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+        return Intervals(
+            np.maximum(self.start[mine], other.start[theirs]),
+            np.minimum(self.end[mine], other.end[theirs]),
+        )
+
+    def __sub__(self, other: "Intervals") -> "Intervals":
+        limits = np.iinfo(np.int64)
+        gaps = Intervals(np.append(limits.min, other.end), np.append(other.start, limits.max))
+        return self & gaps
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return zip(self.start.tolist(), self.end.tolist(), strict=True)
+
+    @property
+    def seconds(self) -> float:
+        return int((self.end - self.start).sum()) / PS_PER_S
+
+    def where(self, keep: Mask) -> "Intervals":
+        return Intervals(self.start[keep], self.end[keep])
+
+    def contains(self, times: Ints) -> Mask:
+        return np.asarray(
+            np.searchsorted(self.start, times, "right") > np.searchsorted(self.end, times, "right")
+        )
+
+    def seconds_between(self, edges: Ints) -> Floats:
+        """How much of the set lies between each edge and the next."""
+        if not len(self):
+            return np.zeros(max(len(edges) - 1, 0))
+        lengths = self.end - self.start
+        index = np.maximum(np.searchsorted(self.start, edges, "right") - 1, 0)
+        before = (np.cumsum(lengths) - lengths)[index]
+        covered = before + np.clip(edges - self.start[index], 0, lengths[index])
+        return np.asarray(np.diff(covered) / PS_PER_S)
+
+
+def joined(arrays: Iterable[NDArray[Any]]) -> Ints:
+    """Like np.concatenate, which refuses an empty list."""
+    return np.concatenate([np.zeros(0, np.int64), *arrays])
+
+
+def outermost(start: Ints, end: Ints) -> Ints:
+    """The rows of one thread's events that lie inside no other, in order of time."""
+    order = np.lexsort((-end, start))
+    reach = np.maximum.accumulate(end[order])
+    return np.asarray(order[np.append(True, reach[1:] > reach[:-1])[: len(order)]], np.int64)
+
+
+def groups(keys: NDArray[Any]) -> Iterator[tuple[int, Ints]]:
+    """Each distinct key, with the rows that have it in their own order."""
+    order = np.argsort(keys, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+        if len(rows):
+            yield int(keys[rows[0]]), rows

@@ -1,0 +1,108 @@
+"""What we saw on the host while recording. It is stored inside the capture.
+
+Times are Unix nanoseconds. This is a stored format: add fields with defaults, and change none.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tpuprof_hooks.summary import FORMAT_VERSION, Source, ToolStatus, Trigger
+
+Activity = Literal["input", "sync", "compile", "framework", "user"]
+
+# The stat that tells the worker to remove a step mark that turned out to have no batch.
+VOID_STAT = "tpuprof_void"
+
+
+@dataclass(frozen=True)
+class StepMark:
+    """`count` steps from `number` on, as the host saw them. A mark without an end was cut off."""
+
+    number: int
+    count: int
+    start_ns: int
+    end_ns: int | None = None
+
+
+@dataclass(frozen=True)
+class HostEvent:
+    """A timed wait for input, compile, garbage collection or pause between epochs."""
+
+    kind: Literal["input", "compile", "gc", "pause"]
+    start_ns: int
+    end_ns: int
+    name: str | None = None
+    source: Source | None = None
+    # For a compile: the function had been compiled before. For a collection: code asked for it.
+    repeated: bool = False
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a thread was doing in a stack sample."""
+
+    activity: Activity
+    source: Source | None = None
+    # The library function that the user's code had called into.
+    callee: str | None = None
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Sample i, at `times_ns[i]`, saw the training thread at `places[indices[i]]`."""
+
+    places: tuple[Place, ...] = ()
+    times_ns: tuple[int, ...] = ()
+    indices: tuple[int, ...] = ()
+    # Where other threads ran user code most while the training thread waited for input.
+    loader: Source | None = None
+
+
+@dataclass(frozen=True)
+class Hints:
+    """Code that the front door knows to matter, although no stack shows it."""
+
+    loader: Source | None = None
+    batch_end_hook: Source | None = None
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A local device, as the framework describes it."""
+
+    platform: str
+    kind: str | None = None
+    peak_memory_bytes: int | None = None
+    memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Observations:
+    start_ns: int
+    end_ns: int
+    format_version: int = FORMAT_VERSION
+    session_id: str | None = None
+    host: str | None = None
+    rank: int | None = None
+    process_count: int | None = None
+    trigger: Trigger | None = None
+    framework: str | None = None
+    # Steps were asked for, so what was recorded around them is not part of the capture.
+    windowed: bool = False
+    # All queued device work had finished at end_ns.
+    drained: bool = False
+    # The closing fence came right after the last step, so all work up to end_ns is the steps'.
+    ends_with_step: bool = False
+    # The first step that the profiler saw, where compiling is expected.
+    first_step: int | None = None
+    steps: tuple[StepMark, ...] = ()
+    events: tuple[HostEvent, ...] = ()
+    samples: Samples = Samples()
+    hints: Hints = Hints()
+    devices: tuple[DeviceInfo, ...] = ()
+    host_tracer_level: int = 2
+    device_tracer_level: int = 1
+    # Why the capture holds less than was asked for.
+    problems: tuple[str, ...] = ()
+    tools: Mapping[str, ToolStatus] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Driving the native profilers, and observing the host while they record."""

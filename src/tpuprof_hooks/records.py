@@ -1,0 +1,58 @@
+"""Frozen dataclasses to and from JSON values."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_field_types = functools.cache(typing.get_type_hints)
+
+
+def to_plain(value: Any) -> Any:
+    """A copy of `value` that is made of dicts, lists and scalars."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, tuple | list):
+        return [to_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: to_plain(item) for key, item in value.items()}
+    return {f.name: to_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+
+
+def from_plain(kind: type[T], value: Any) -> T:
+    """The inverse of `to_plain`. Keys that `kind` does not have are ignored.
+
+    Raises TypeError where the value does not fit.
+    """
+    return typing.cast(T, _reader(typing.cast(Any, kind))(value))
+
+
+@functools.cache
+def _reader(kind: Any) -> typing.Callable[[Any], Any]:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        read = _reader(arguments[0])
+        return lambda value: None if value is None else read(value)
+    if origin is tuple:
+        read = _reader(arguments[0])
+        return lambda value: tuple(map(read, _checked(value, list)))
+    if origin is Mapping:
+        read = _reader(arguments[1])
+        return lambda value: {key: read(item) for key, item in _checked(value, dict).items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        readers = {name: _reader(hint) for name, hint in _field_types(kind).items()}
+        return lambda value: kind(
+            **{k: readers[k](item) for k, item in _checked(value, dict).items() if k in readers}
+        )
+    expected = str if origin is typing.Literal else (int, float) if kind is float else kind
+    return lambda value: _checked(value, expected)
+
+
+def _checked(value: Any, expected: Any) -> Any:
+    if not isinstance(value, expected):
+        raise TypeError(f"unexpected {type(value).__name__}")
+    return value

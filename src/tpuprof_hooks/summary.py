@@ -1,0 +1,195 @@
+"""What a capture showed. Times are seconds, and what was not measured is None."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from tpuprof_hooks.records import to_plain
+
+FORMAT_VERSION = 1
+
+Trigger = Literal["block", "schedule", "remote", "slowdown"]
+FindingKind = Literal[
+    "input_bound",
+    "recompilation",
+    "host_sync",
+    "host_stall",
+    "gc_pause",
+    "dispatch_bound",
+    "collective_bound",
+    "straggler",
+    "incomplete_capture",
+    "dominant_op",
+]
+
+# The fields of a Step that add up to its duration, and what to call them.
+STEP_PARTS = {
+    "device_s": "device",
+    "collective_s": "collectives",
+    "input_wait_s": "input wait",
+    "compile_s": "compile",
+    "paused_s": "between epochs",
+    "host_s": "other host",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A place in the user's own code."""
+
+    file: str
+    line: int
+    function: str | None = None
+
+    def __str__(self) -> str:
+        place = f"{Path(self.file).name}:{self.line}"
+        return f"{self.function} ({place})" if self.function else place
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A stretch of host time, whether or not the device was busy meanwhile."""
+
+    kind: Literal["input", "compile", "stall"]
+    start_unix_ns: int
+    duration_s: float
+    name: str | None = None
+    source: Source | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step, which lasts until the next one starts.
+
+    The parts in STEP_PARTS add up to the duration. Host time that the device's work hides
+    counts as device time, so `input_wait_s` is what the device really waited.
+    """
+
+    number: int
+    start_unix_ns: int | None
+    duration_s: float
+    device_s: float | None = None
+    collective_s: float | None = None
+    input_wait_s: float | None = None
+    compile_s: float | None = None
+    paused_s: float | None = None
+    host_s: float | None = None
+    # Above 1 when steps ran as one call (steps_per_execution): each has an equal share of it.
+    averaged_over: int = 1
+    intervals: tuple[Interval, ...] = ()
+
+
+@dataclass(frozen=True)
+class StepTime:
+    mean: float
+    p50: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    kind: str | None
+    busy_s: float | None
+    idle_fraction: float | None
+    flop_utilization: float | None = None
+    bandwidth_utilization: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Op:
+    """One op of one program, summed over its runs and over devices."""
+
+    name: str
+    program_id: str | None
+    scope: str | None
+    category: str | None
+    count: int
+    self_time_s: float
+    source: Source | None
+    # The program's name. Unlike its id, it is the same in the next run of the job.
+    program: str | None = None
+
+
+@dataclass(frozen=True)
+class Total:
+    """The self time of all ops in one category or scope."""
+
+    name: str
+    self_time_s: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One reason for lost time. `lost_time_s` is the total over `steps`."""
+
+    kind: FindingKind
+    severity: Literal["warning", "info"]
+    message: str
+    advice: str
+    steps: tuple[int, ...] = ()
+    lost_time_s: float | None = None
+    source: Source | None = None
+    # The rank that it is about, when several hosts are compared.
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class ToolStatus:
+    status: Literal["ok", "empty", "failed", "unavailable"]
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One host's capture. docs/summary.md describes every field."""
+
+    format_version: int = FORMAT_VERSION
+    session_id: str | None = None
+    host: str | None = None
+    rank: int | None = None
+    process_count: int | None = None
+    trigger: Trigger | None = None
+    start_unix_ns: int | None = None
+    duration_s: float | None = None
+    steps_inferred: bool = False
+    steps: tuple[Step, ...] = ()
+    step_time_s: StepTime | None = None
+    devices: tuple[Device, ...] = ()
+    ops: tuple[Op, ...] = ()
+    categories: tuple[Total, ...] = ()
+    scopes: tuple[Total, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    tools: Mapping[str, ToolStatus] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of `<host>.summary.json`."""
+        return dict(to_plain(self))
+
+    def mean_part_s(self, part: str) -> float | None:
+        """The mean of one of STEP_PARTS, or None if a step lacks it."""
+        values = [getattr(step, part) for step in self.steps]
+        return sum(values) / len(values) if values and None not in values else None
+
+
+@dataclass(frozen=True)
+class JobSummary:
+    """One capture of several hosts, with the findings that come from comparing them."""
+
+    format_version: int = FORMAT_VERSION
+    hosts: tuple[Summary, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `tpuprof summarize --json` prints for a folder of several hosts."""
+        return dict(to_plain(self))
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A finished capture. `path` is its .xplane.pb: a Path, or a URL in object storage."""
+
+    path: Path | str
+    summary: Summary

@@ -1,0 +1,1 @@
+"""The results that a ProfileRequest can ask for by name."""

@@ -1,0 +1,1 @@
+"""Watching the whole run: its pace, its stalls and its slowdowns."""

@@ -1,0 +1,1 @@
+"""Protobuf messages, derived from protos/."""
