@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tpuprof_hooks.summary import FORMAT_VERSION, Source, ToolStatus, Trigger
+from tpuprof_hooks.summary import FORMAT_VERSION, Finding, Source, Summary, ToolStatus, Trigger
 
 Activity = Literal["input", "sync", "compile", "framework", "user"]
 
@@ -46,6 +46,10 @@ class Place:
     source: Source | None = None
     # The library function that the user's code had called into.
     callee: str | None = None
+    # The source is in the training loop's own function, or in one that called it.
+    in_loop: bool = False
+    # It is blocked on a queue or a lock, so the work is another thread's.
+    waits_for_thread: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,3 +110,22 @@ class Observations:
     # Why the capture holds less than was asked for.
     problems: tuple[str, ...] = ()
     tools: Mapping[str, ToolStatus] = field(default_factory=dict)
+
+
+def incomplete(message: str, advice: str = "Capture fewer steps.") -> Finding:
+    return Finding("incomplete_capture", "warning", message, advice)
+
+
+def bare_summary(seen: Observations) -> Summary:
+    """What can be said of a capture without reading it."""
+    return Summary(
+        session_id=seen.session_id,
+        host=seen.host,
+        rank=seen.rank,
+        process_count=seen.process_count,
+        trigger=seen.trigger,
+        start_unix_ns=seen.start_ns,
+        duration_s=(seen.end_ns - seen.start_ns) / 1e9,
+        findings=tuple(map(incomplete, seen.problems)),
+        tools=seen.tools,
+    )

@@ -10,6 +10,7 @@ from tpuprof_hooks.records import to_plain
 FORMAT_VERSION = 1
 
 Trigger = Literal["block", "schedule", "remote", "slowdown"]
+IntervalKind = Literal["input", "compile", "stall"]
 FindingKind = Literal[
     "input_bound",
     "recompilation",
@@ -49,9 +50,9 @@ class Source:
 
 @dataclass(frozen=True)
 class Interval:
-    """A stretch of host time, whether or not the device was busy meanwhile."""
+    """A stretch of a step that the host spent waiting for input, compiling or stalled."""
 
-    kind: Literal["input", "compile", "stall"]
+    kind: IntervalKind
     start_unix_ns: int
     duration_s: float
     name: str | None = None
@@ -168,6 +169,11 @@ class Summary:
         """The content of `<host>.summary.json`."""
         return dict(to_plain(self))
 
+    def _repr_html_(self) -> str:
+        from tpuprof_hooks.report.html import fragment
+
+        return fragment(self)
+
     def mean_part_s(self, part: str) -> float | None:
         """The mean of one of STEP_PARTS, or None if a step lacks it."""
         values = [getattr(step, part) for step in self.steps]
@@ -186,6 +192,11 @@ class JobSummary:
         """What `tpuprof summarize --json` prints for a folder of several hosts."""
         return dict(to_plain(self))
 
+    def _repr_html_(self) -> str:
+        from tpuprof_hooks.report.html import fragment
+
+        return fragment(self)
+
 
 @dataclass(frozen=True)
 class Capture:
@@ -193,3 +204,6 @@ class Capture:
 
     path: Path | str
     summary: Summary
+
+    def _repr_html_(self) -> str:
+        return self.summary._repr_html_()

@@ -75,15 +75,17 @@ class Intervals:
             np.searchsorted(self.start, times, "right") > np.searchsorted(self.end, times, "right")
         )
 
+    def seconds_before(self, times: Ints) -> Floats:
+        if not len(self):
+            return np.zeros(len(times))
+        lengths = self.end - self.start
+        index = np.maximum(np.searchsorted(self.start, times, "right") - 1, 0)
+        before = (np.cumsum(lengths) - lengths)[index]
+        return (before + np.clip(times - self.start[index], 0, lengths[index])) / PS_PER_S
+
     def seconds_between(self, edges: Ints) -> Floats:
         """How much of the set lies between each edge and the next."""
-        if not len(self):
-            return np.zeros(max(len(edges) - 1, 0))
-        lengths = self.end - self.start
-        index = np.maximum(np.searchsorted(self.start, edges, "right") - 1, 0)
-        before = (np.cumsum(lengths) - lengths)[index]
-        covered = before + np.clip(edges - self.start[index], 0, lengths[index])
-        return np.asarray(np.diff(covered) / PS_PER_S)
+        return np.diff(self.seconds_before(edges))
 
 
 def joined(arrays: Iterable[NDArray[Any]]) -> Ints:
@@ -104,3 +106,21 @@ def groups(keys: NDArray[Any]) -> Iterator[tuple[int, Ints]]:
     for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
         if len(rows):
             yield int(keys[rows[0]]), rows
+
+
+def distinct_rows(*columns: Ints) -> tuple[Ints, Ints]:
+    """One example row for each distinct combination of values, and each row's combination."""
+    kinds = np.zeros(len(columns[0]), np.int64)
+    count = 1
+    for column in columns:
+        if len(column) and (column != column[0]).any():
+            values = np.unique(column)
+            kinds = kinds * len(values) + np.searchsorted(values, column)
+            count *= len(values)
+            if count > len(kinds):
+                kinds = np.unique(kinds, return_inverse=True)[1]
+                count = len(kinds)
+    example = np.full(count, -1)
+    example[kinds] = np.arange(len(kinds))
+    used = example >= 0
+    return example[used], (np.cumsum(used) - 1)[kinds]

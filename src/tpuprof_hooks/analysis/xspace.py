@@ -78,9 +78,9 @@ class Events:
         line, position, name, start, end = (column[rows] for column in columns)
         return Events(line, position, name, start, end, {k: v[rows] for k, v in self.stats.items()})
 
-    def stat(self, name: str) -> Ints:
+    def stat(self, name: str, rows: Ints | slice = slice(None)) -> Ints:
         """A stat's column, with ABSENT for the events that lack it."""
-        return self.stats[name] if name in self.stats else np.full(len(self), ABSENT)
+        return self.stats.get(name, np.broadcast_to(ABSENT, len(self)))[rows]
 
     def has(self, stat: str) -> Mask:
         return np.asarray(self.stat(stat) != ABSENT)

@@ -310,3 +310,46 @@ class XStatMetadata(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___XStatMetadata: _TypeAlias = XStatMetadata  # noqa: Y015
+
+@_typing.final
+class MemoryAccessBreakdown(_message.Message):
+    """The value of a TPU op's memory_access_breakdown stat."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MemoryAccessed(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        MEMORY_SPACE_FIELD_NUMBER: _builtins.int
+        BYTES_ACCESSED_FIELD_NUMBER: _builtins.int
+        memory_space: _builtins.int
+        """1 is HBM."""
+        bytes_accessed: _builtins.int
+        def __init__(
+            self,
+            *,
+            memory_space: _builtins.int = ...,
+            bytes_accessed: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_accessed", b"bytes_accessed", "memory_space", b"memory_space"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MEMORY_ACCESSED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def memory_accessed(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryAccessBreakdown.MemoryAccessed]: ...
+    def __init__(
+        self,
+        *,
+        memory_accessed: _abc.Iterable[Global___MemoryAccessBreakdown.MemoryAccessed] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory_accessed", b"memory_accessed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemoryAccessBreakdown: _TypeAlias = MemoryAccessBreakdown  # noqa: Y015

@@ -1,0 +1,3 @@
+from tpuprof_hooks.cli import main
+
+raise SystemExit(main())

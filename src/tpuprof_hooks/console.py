@@ -1,0 +1,60 @@
+"""What a training job's user sees from us: a few lines, and each warning once."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+
+from tpuprof_hooks.units import printable
+
+logger = logging.getLogger("tpuprof_hooks")
+
+
+class Console:
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._warned: set[str] = set()
+        # A progress bar has left the cursor in the middle of a line.
+        self.bar_is_open = False
+
+    def say(self, lines: Iterable[str]) -> None:
+        if not self._quiet:
+            self._write(lines)
+
+    def warn(self, message: str, *more_lines: str) -> None:
+        """Warn through `logging`, never `warnings`, which a job may have turned into errors."""
+        lines = [f"tpuprof: {message}", *more_lines]
+        with contextlib.suppress(Exception):
+            if logger.hasHandlers():
+                logger.warning("%s", "\n".join(map(printable, lines)))
+            elif logger.isEnabledFor(logging.WARNING):
+                self._write(lines)
+
+    def warn_once(self, key: str, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            self.warn(message)
+
+    @contextlib.contextmanager
+    def guard(self, doing: str) -> Iterator[None]:
+        """Turn a failure of ours into one warning. `doing` completes "could not ..."."""
+        try:
+            yield
+        except Exception as error:
+            logger.debug("could not %s", doing, exc_info=True)
+            self.warn_once(doing, f"could not {doing} ({describe(error)}). Training goes on.")
+
+    def _write(self, lines: Iterable[str]) -> None:
+        with contextlib.suppress(Exception):
+            text = "".join(f"{printable(line)}\n" for line in lines)
+            if self.bar_is_open:
+                # On a terminal we take the bar's line, and it redraws itself below ours.
+                text = ("\r\x1b[K" if sys.stderr.isatty() else "\n") + text
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line."""
+    text = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

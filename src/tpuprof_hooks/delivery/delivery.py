@@ -1,0 +1,99 @@
+"""Queues finished recordings, and tells everyone who waits for each."""
+
+import shutil
+from collections import deque
+
+from tpuprof_hooks.console import Console, describe
+from tpuprof_hooks.background import Background
+from tpuprof_hooks.delivery.publisher import Published, Publisher
+from tpuprof_hooks.options import Options
+from tpuprof_hooks.plan import NotCapturedError, Plan
+from tpuprof_hooks.recording.recording import Recorded
+from tpuprof_hooks.report.brief import brief
+from tpuprof_hooks.summary import Capture
+from tpuprof_hooks.telemetry.telemetry import Telemetry
+
+# Recordings wait on disk. Past this many, they are saved without analysis to catch up.
+_LONGEST_QUEUE = 256
+_SAVE_S = 3.0
+
+
+class Delivery:
+    def __init__(
+        self, options: Options, console: Console, telemetry: Telemetry, captures: list[Capture]
+    ) -> None:
+        self._options = options
+        self._console = console
+        self._telemetry = telemetry
+        self._captures = captures
+        self._publisher = Publisher(options.logdir, console)
+        self._thread = Background("tpuprof-delivery", console, "save a capture")
+        self._queued: deque[Recorded] = deque()
+        self._automatic: deque[Published] = deque()
+        self._hurried = False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._queued)
+
+    def submit(self, recorded: Recorded) -> None:
+        self._queued.append(recorded)
+        self._thread.submit(self._deliver_next)
+
+    def wait(self, timeout_s: float) -> None:
+        """Wait for the queue. When time is up, give up analysis and save what there is."""
+        if not self.is_busy or self._thread.wait(timeout_s):
+            return
+        self._hurried = self._publisher.in_a_hurry = True
+        self._publisher.worker.kill()
+        if not self._thread.wait(_SAVE_S) and (waiting := list(self._queued)):
+            self._console.warn(
+                f"gave up waiting for a capture. If it does not arrive, it is in {waiting[0].folder}."
+            )
+        self._hurried = False
+
+    def close(self) -> None:
+        self._thread.stop()
+
+    def _deliver_next(self) -> None:
+        recorded = self._queued[0]
+        plan = recorded.plan
+        self._publisher.in_a_hurry = self._hurried or len(self._queued) > _LONGEST_QUEUE
+        try:
+            self._announce(plan, self._publisher.publish(recorded))
+        except Exception as error:
+            plan.fail(NotCapturedError(f"it could not be saved ({describe(error)})"))
+            self._telemetry.measure(lambda metrics: metrics.capture(plan.trigger, "failed"))
+            raise
+        finally:
+            shutil.rmtree(recorded.folder, ignore_errors=True)
+            if len(self._queued) == 1:  # Between captures there is no worker.
+                self._publisher.worker.stop()
+            self._queued.popleft()
+
+    def _announce(self, plan: Plan, published: Published) -> None:
+        capture = published.reply.capture
+        self._captures.append(capture)
+        self._console.say(brief(capture))
+        self._telemetry.capture(capture, plan, published.phases, published.outcome)
+        if not plan.reply.done():
+            plan.reply.set_result(published.reply)
+        if plan.trigger == "slowdown":
+            self._keep_within_budget(published)
+        if self._options.on_capture:
+            try:
+                self._options.on_capture(capture)
+            except BaseException as error:  # A sys.exit() there would end only this thread.
+                self._console.warn_once("on_capture", f"on_capture raised {describe(error)}")
+
+    def _keep_within_budget(self, latest: Published) -> None:
+        """Remove the oldest automatic captures of this run, and never anything else."""
+        kept = self._automatic
+        kept.append(latest)
+        budget = self._options.slowdown_max_bytes
+        while len(kept) > 1 and sum(sum(p.files.values()) for p in kept) > budget:
+            oldest = kept.popleft()
+            with self._console.guard("remove an old automatic capture"):
+                for file in oldest.files:
+                    file.remove()
+                self._captures.remove(oldest.reply.capture)

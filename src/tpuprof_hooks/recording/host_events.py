@@ -1,0 +1,124 @@
+"""Listens for compiles and garbage collections.
+
+Listeners run inside the user's calls, on any thread and at any allocation. So they take no
+lock, and nothing that they raise gets out.
+"""
+
+import contextlib
+import gc
+import importlib
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tpuprof_hooks.observations import HostEvent
+from tpuprof_hooks.recording.jax_backend import FENCE_NAME
+from tpuprof_hooks.recording.stacks import StackReader
+
+_SHORTEST_COLLECTION_NS = 500_000
+_PHASE_GAP_NS = 50_000_000
+_MOST_NAMES = 10_000
+_JIT_NAME = re.compile(r"p?(?:jit|map)(?:\((.*)\)|_(.*))")
+
+Sink = Callable[[HostEvent], None]
+_Listener = Callable[[str, int, bool], None]
+
+
+class _Compiles:
+    """One for the process, since jax 0.6 cannot take a listener back."""
+
+    def __init__(self) -> None:
+        self.listeners: tuple[_Listener, ...] = ()
+        self._hooked: set[str] = set()
+        self._names: set[str] = set()
+        self._phase = threading.local()
+
+    def hook(self) -> None:
+        """Hook the frameworks that have been imported by now."""
+        for name in ("jax", "tensorflow"):
+            if name in sys.modules and name not in self._hooked:
+                self._hooked.add(name)
+                with contextlib.suppress(ImportError, AttributeError):
+                    if name == "jax":
+                        monitoring = importlib.import_module("jax.monitoring")
+                        monitoring.register_event_duration_secs_listener(self._on_jax_event)
+                    else:
+                        transform = "tensorflow.python.eager.polymorphic_function.transform"
+                        callbacks = importlib.import_module(transform).CONCRETE_FUNCTION_CALLBACKS
+                        callbacks.append(self._on_tensorflow_trace)
+
+    def _on_jax_event(self, event: str, duration_secs: float, **details: Any) -> None:
+        """Tracing, lowering and compiling are reported in turn. Together they are one compile."""
+        with contextlib.suppress(Exception):
+            if not event.startswith("/jax/core/compile/"):
+                return
+            now = time.time_ns()
+            start = now - int(duration_secs * 1e9)
+            before = getattr(self._phase, "last", None)
+            if before and before[0] != event and 0 <= start - before[2] < _PHASE_GAP_NS:
+                start = before[1]
+            self._phase.last = (event, start, now)
+            if event.endswith("backend_compile_duration"):
+                self._phase.last = None
+                name = str(details.get("fun_name", "a function"))
+                match = _JIT_NAME.fullmatch(name)
+                self._report((match[1] or match[2]) if match else name, start)
+
+    def _on_tensorflow_trace(self, function: Any) -> None:
+        """TensorFlow says that it traced a function, but not how long that took."""
+        with contextlib.suppress(Exception):
+            self._report(str(function.graph.name), 0)
+
+    def _report(self, name: str, start_ns: int) -> None:
+        repeated = name in self._names
+        if len(self._names) < _MOST_NAMES:
+            self._names.add(name)
+        for listener in self.listeners if name != FENCE_NAME else ():
+            listener(name, start_ns, repeated)
+
+
+COMPILES = _Compiles()
+
+
+class HostEvents:
+    """Passes compiles and collections to `sink`, on the thread where they happen."""
+
+    def __init__(self, stacks: StackReader, sink: Sink) -> None:
+        self._stacks = stacks
+        self._sink = sink
+        self._collection_start_ns = 0
+        self._asked_for = False
+        # Every collection counts here, the short ones too.
+        self.gc_total_ns = 0
+
+    def start(self) -> None:
+        COMPILES.listeners += (self._on_compile,)
+        COMPILES.hook()
+        gc.callbacks.append(self._on_gc)
+
+    def stop(self) -> None:
+        COMPILES.listeners = tuple(f for f in COMPILES.listeners if f != self._on_compile)
+        with contextlib.suppress(ValueError):
+            gc.callbacks.remove(self._on_gc)
+
+    def _on_compile(self, name: str, start_ns: int, repeated: bool) -> None:
+        now, source = time.time_ns(), self._stacks.user_source(sys._getframe())
+        self._sink(HostEvent("compile", start_ns or now, now, name, source, repeated))
+
+    def _on_gc(self, phase: str, info: dict[str, int]) -> None:
+        try:
+            now = time.time_ns()
+            if phase == "start":
+                self._collection_start_ns = now
+                # Python collects by itself only once the youngest generation is full.
+                self._asked_for = gc.get_count()[0] < gc.get_threshold()[0] or not gc.isenabled()
+            elif start := self._collection_start_ns:
+                self.gc_total_ns += max(now - start, 0)
+                if now - start >= _SHORTEST_COLLECTION_NS:
+                    source = self._stacks.user_source(sys._getframe(1))
+                    self._sink(HostEvent("gc", start, now, None, source, self._asked_for))
+        except Exception:
+            pass

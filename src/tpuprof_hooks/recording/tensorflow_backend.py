@@ -1,0 +1,96 @@
+"""TensorFlow's native profiler."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tpuprof_hooks.observations import DeviceInfo
+from tpuprof_hooks.recording.backend import Levels, exported_file
+
+
+def is_initialised() -> bool:
+    """Whether TensorFlow has run anything. After that the job cannot configure its devices."""
+    if "tensorflow" not in sys.modules:
+        return False
+    try:
+        context = sys.modules["tensorflow.python.eager.context"].context_safe()
+        return context is not None and bool(context._initialized)
+    except (KeyError, AttributeError):
+        return True
+
+
+def local_devices() -> tuple[DeviceInfo, ...]:
+    if not is_initialised():
+        return ()
+    config = sys.modules["tensorflow"].config
+    found = []
+    for platform in ("GPU", "TPU"):
+        for index, _ in enumerate(config.get_visible_devices(platform)):
+            memory = {}
+            with contextlib.suppress(Exception):
+                memory = config.experimental.get_memory_info(f"{platform}:{index}")
+            peak, used = memory.get("peak"), memory.get("current")
+            found.append(DeviceInfo(platform.lower(), None, peak, used))
+    return tuple(found) or (DeviceInfo("cpu", "cpu"),)
+
+
+class TensorFlowBackend:
+    name = "tensorflow"
+
+    def __init__(self) -> None:
+        self._tf = importlib.import_module("tensorflow")
+        self._end: Callable[[], object] | None = None
+        self._folder = Path()
+
+    def is_recording(self) -> bool:
+        with contextlib.suppress(ImportError, AttributeError, TypeError):
+            if self._public_module()._profiler is not None:
+                return True
+            return bool(importlib.import_module("tensorflow.python.profiler.trace").enabled())
+        return False
+
+    def start(self, levels: Levels, folder: Path) -> None:
+        profiler = self._tf.profiler.experimental
+        options = profiler.ProfilerOptions(levels.host, levels.python, levels.device)
+        self._folder = folder
+        # With a session of our own, nobody's public stop() can end ours, nor ours theirs.
+        try:
+            session = self._public_module()._pywrap_profiler.ProfilerSession()
+            end = session.export_to_tb
+            session.start(str(folder), options._asdict())
+        except (ImportError, AttributeError, TypeError):
+            profiler.start(str(folder), options)
+            end = profiler.stop
+        self._end = end
+
+    def stop(self) -> Path | None:
+        end, self._end = self._end, None
+        if end is None:
+            return None
+        end()
+        return exported_file(self._folder)
+
+    def fence(self, go_on: Callable[[], bool]) -> bool:
+        # On a CPU, a call's work is done when it returns.
+        if any(device.platform != "cpu" for device in local_devices()):
+            try:
+                self._tf.test.experimental.sync_devices()
+            except RuntimeError:  # Inside a graph, or with an asynchronous executor.
+                return False
+        return True
+
+    def annotate_step(self, number: int) -> Any:
+        return self._tf.profiler.experimental.Trace("train", step_num=number, _r=1)
+
+    def devices(self) -> tuple[DeviceInfo, ...]:
+        return local_devices()
+
+    def public_lock(self) -> tuple[object, str]:
+        return self._public_module(), "_profiler_lock"
+
+    @staticmethod
+    def _public_module() -> Any:
+        return importlib.import_module("tensorflow.python.profiler.profiler_v2")

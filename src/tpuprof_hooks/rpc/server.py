@@ -1,0 +1,158 @@
+"""Starts and stops the gRPC server, and decides who may call it."""
+
+import contextlib
+import functools
+import hmac
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import grpc
+
+from tpuprof_hooks.console import Console
+from tpuprof_hooks.director import Director
+from tpuprof_hooks.options import Options
+from tpuprof_hooks.rpc import contract, registry, standard
+from tpuprof_hooks.rpc.service import JobState, Service
+from tpuprof_hooks.wire.health_pb2 import HealthCheckRequest
+from tpuprof_hooks.wire.job_pb2 import StatusRequest
+from tpuprof_hooks.wire.reflection_pb2 import ServerReflectionRequest
+from tpuprof_hooks.wire.tpu_profiler_pb2 import MonitorRequest, ProfileRequest, TerminateRequest
+
+T = TypeVar("T")
+
+MOST_CALLS = 16
+MOST_REQUEST_BYTES = 1 << 20
+_LAST_REPLY_S = 2.0
+_ANY_HOST = ("0.0.0.0", "[::]")
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """A thread for each call. The standard pool's threads would hold up the interpreter's exit."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+        self.running: set[threading.Thread] = set()
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(fn(*args, **kwargs))
+            except Exception as error:
+                future.set_exception(error)
+            finally:
+                self.running.discard(thread)
+
+        thread = threading.Thread(target=run, name="tpuprof-rpc", daemon=True)
+        self.running.add(thread)
+        try:
+            thread.start()
+        except RuntimeError as error:  # The interpreter is exiting.
+            self.running.discard(thread)
+            future.set_exception(error)
+        return future
+
+
+class Server:
+    def __init__(
+        self, options: Options, console: Console, director: Director, state: Callable[[], JobState]
+    ) -> None:
+        self._options = options
+        self._threads = _DaemonThreads()
+        self._server = grpc.server(
+            self._threads,
+            self._handlers(Service(options, director, state)),
+            options=[
+                # Otherwise two jobs share a port without a word.
+                ("grpc.so_reuseport", 0),
+                ("grpc.max_receive_message_length", MOST_REQUEST_BYTES),
+            ],
+            maximum_concurrent_rpcs=MOST_CALLS,
+        )
+        host, _, port = str(options.address).rpartition(":")
+        try:
+            bound = self._bind(host, int(port))
+        except (OSError, RuntimeError):
+            bound = self._bind(host, 0)
+            console.warn(f"port {port} is taken, so the profiler listens on {host}:{bound}.")
+        self.address = f"{host}:{bound}"
+        self._server.start()
+        self._entry = None
+        with contextlib.suppress(OSError):
+            self._entry = registry.register(f"{'localhost' if host in _ANY_HOST else host}:{bound}")
+
+    def stop(self) -> None:
+        if self._entry:
+            self._entry.unlink(missing_ok=True)
+        deadline = time.monotonic() + _LAST_REPLY_S
+        for thread in list(self._threads.running):
+            thread.join(max(deadline - time.monotonic(), 0))
+        self._server.stop(None).wait(_LAST_REPLY_S)
+
+    def _bind(self, host: str, port: int) -> int:
+        if port:  # gRPC would print errors of its own.
+            family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+            socket.create_server((host.strip("[]"), port), family=family).close()
+        options = self._options
+        if options.tls_cert and options.tls_key:
+            credentials = grpc.ssl_server_credentials(
+                [(options.tls_key, options.tls_cert)],
+                options.tls_client_ca,
+                require_client_auth=options.tls_client_ca is not None,
+            )
+            return self._server.add_secure_port(f"{host}:{port}", credentials)
+        return self._server.add_insecure_port(f"{host}:{port}")
+
+    def _handlers(self, service: Service) -> list[grpc.GenericRpcHandler]:
+        def method(answer: Any, request: Any, kind: Any = grpc.unary_unary_rpc_method_handler) -> Any:
+            return kind(answer, request.FromString, _to_bytes)
+
+        def profile(legacy: bool) -> Any:
+            return method(self._guarded(functools.partial(service.profile, legacy=legacy)), ProfileRequest)
+
+        monitor = method(self._guarded(service.monitor), MonitorRequest)
+        services = {
+            contract.TPU_PROFILER: {"Profile": profile(legacy=True), "Monitor": monitor},
+            contract.PROFILER_SERVICE: {
+                "Profile": profile(legacy=False),
+                "Terminate": method(self._guarded(service.terminate), TerminateRequest),
+                "Monitor": monitor,
+            },
+            contract.JOB: {"Status": method(self._guarded(service.status), StatusRequest)},
+        }
+        extra = standard.StandardServices(list(services))
+        # Check needs no token: Kubernetes probes cannot send one.
+        services[standard.HEALTH] = {
+            "Check": method(extra.check, HealthCheckRequest),
+            "Watch": method(
+                self._guarded(extra.watch), HealthCheckRequest, grpc.unary_stream_rpc_method_handler
+            ),
+        }
+        services[standard.REFLECTION] = services[standard.OLD_REFLECTION] = {
+            "ServerReflectionInfo": method(
+                self._guarded(extra.reflect),
+                ServerReflectionRequest,
+                grpc.stream_stream_rpc_method_handler,
+            )
+        }
+        return [grpc.method_handlers_generic_handler(*item) for item in services.items()]
+
+    def _guarded(self, answer: Callable[[Any, grpc.ServicerContext], T]) -> Callable[..., T]:
+        token = self._options.token
+
+        def check_first(request: Any, context: grpc.ServicerContext) -> T:
+            given = str(dict(context.invocation_metadata()).get("authorization", ""))
+            if token and not hmac.compare_digest(given.encode(), f"Bearer {token}".encode()):
+                context.abort(grpc.StatusCode.UNAUTHENTICATED, "this job needs its token")
+            return answer(request, context)
+
+        return check_first
+
+
+def _to_bytes(response: Any) -> bytes:
+    return response if isinstance(response, bytes) else bytes(response.SerializeToString())

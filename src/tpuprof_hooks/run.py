@@ -1,0 +1,272 @@
+"""One `with capture()` block or one `fit`: wires the parts together, and takes them apart."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from time import monotonic
+from types import FrameType
+
+from tpuprof_hooks.console import Console
+from tpuprof_hooks.delivery.delivery import Delivery
+from tpuprof_hooks.director import Director
+from tpuprof_hooks.observations import HostEvent
+from tpuprof_hooks.options import Options
+from tpuprof_hooks.recording.host_events import COMPILES, HostEvents
+from tpuprof_hooks.recording.preemption import TerminationGuard
+from tpuprof_hooks.recording.recording import Job
+from tpuprof_hooks.recording.stacks import StackReader, frames
+from tpuprof_hooks.summary import Capture
+from tpuprof_hooks.telemetry.telemetry import Telemetry
+from tpuprof_hooks.watching.auto_capture import AutoCapture
+from tpuprof_hooks.watching.progress import Progress
+from tpuprof_hooks.watching.watcher import Watcher
+
+# What a SIGTERM is held up by at most, for the device and then for saving.
+_TERMINATION_FENCE_S, _TERMINATION_SAVE_S = 2.0, 5.0
+_INTERRUPTED_FENCE_S = 5.0
+_IDLE_WINDOW_S, _IDLE_WINDOW_STEPS = 2.0, 64
+
+_open_runs: list["Run"] = []
+
+
+class Run:
+    """The front doors call the step methods on the training thread. None of them raises."""
+
+    def __init__(
+        self,
+        options: Options,
+        captures: list[Capture],
+        caller: FrameType | None,
+        framework: str | None = None,
+        lasts_while: FrameType | None = None,
+    ) -> None:
+        """Keras says nothing when `fit` raises, so a run can end with the frame `lasts_while`."""
+        for other in list(_open_runs):
+            other._close_if_abandoned()
+        self._options = options
+        self._lasts_while = lasts_while
+        self._pid = os.getpid()
+        self._closing = threading.Lock()
+        self._closed = threading.Event()
+        self._paused_ns: int | None = None
+        self._last_body_end = 0.0
+        self.console = console = Console(options.quiet)
+        self.progress = Progress()
+        self.job = Job(
+            console, StackReader(caller), threading.get_ident(), options.max_duration_secs, framework
+        )
+        self._telemetry = Telemetry(options, console, framework)
+        self._delivery = Delivery(options, console, self._telemetry, captures)
+        self._director = Director(options, self.job, self._delivery.submit)
+        self._termination = TerminationGuard(self._on_termination)
+        self._host_events = HostEvents(self.job.stacks, self._on_host_event)
+        auto = AutoCapture(options, self._director, console) if options.on_slowdown else None
+        self._watcher = Watcher(
+            self.job,
+            self.progress,
+            self._telemetry,
+            self._host_events,
+            auto,
+            self._is_capturing,
+            self._on_tick,
+        )
+        self.address: str | None = None
+        self._stop_server: Callable[[], None] | None = None
+        _open_runs.append(self)
+        atexit.register(self._at_exit)
+        self._host_events.start()
+        self._watcher.start()
+        if options.address:
+            with console.guard("start the gRPC server"):
+                self._serve(captures)
+
+    def start_block(self) -> None:
+        with self.console.guard("start the profiler"):
+            self._director.start_block()
+            self._guard_termination()
+
+    def begin_loop(self, frame: FrameType | None) -> None:
+        """Steps will come from the loop that `frame` belongs to."""
+        with self.console.guard("find the training loop"):
+            self.job.thread_id = threading.get_ident()
+            self.job.stacks.set_loop(frame)
+            COMPILES.hook()
+
+    def begin_steps(self, number: int, count: int = 1) -> None:
+        """`count` steps from `number` on are about to run, as one call. This is the hot path."""
+        progress = self.progress
+        at_edge = number + count > self._director.quiet_until and self._direct(number, count)
+        now = monotonic()
+        if previous := progress.current:
+            progress.finished.append((previous, now, at_edge))
+        progress.current = (number, count, now)
+
+    def end_body(self) -> None:
+        """The step's own code is done. The step lasts on if another one follows."""
+        self.progress.in_step = False
+        if recording := self._director.recording:
+            self._last_body_end = monotonic()
+            recording.marks.end()
+
+    def note_input(self, seconds: float) -> None:
+        """The wait for this step's batch has just ended."""
+        self.progress.input_s += seconds
+        if recording := self._director.recording:
+            now = time.time_ns()
+            recording.add(HostEvent("input", now - int(seconds * 1e9), now))
+
+    def end_loop(self, count: int | None = None) -> None:
+        """No step follows for now. If given, the last call really ran `count` steps."""
+        progress = self.progress
+        if (call := progress.current) is None:
+            return
+        number, said, start = call
+        before = self._director.is_recording
+        with self.console.guard("end a capture"):
+            self._director.on_loop_end(count)
+        count = said if count is None else count
+        if count:
+            at_edge = before != self._director.is_recording
+            progress.finished.append(((number, count, start), monotonic(), at_edge))
+        if count or number != self.job.first_step:
+            progress.reached = number + count - 1
+        progress.current = None
+
+    def pause(self) -> None:
+        """What the host does until `resume` is not the steps' fault."""
+        self._paused_ns = self._paused_ns or time.time_ns()
+
+    def resume(self) -> None:
+        start_ns, self._paused_ns = self._paused_ns, None
+        if start_ns and (recording := self._director.recording):
+            recording.add(HostEvent("pause", start_ns, time.time_ns()))
+
+    def close(self, problem: str | None = None) -> None:
+        """End any capture, and wait for a bounded time until all are saved and exported."""
+        if os.getpid() != self._pid:
+            return
+        timeout_s = self._options.close_timeout_secs
+        if not self._closing.acquire(blocking=False):
+            if threading.current_thread().name != "tpuprof-watcher":
+                self._closed.wait(timeout_s + _INTERRUPTED_FENCE_S)
+            return
+        guard = self.console.guard
+        try:
+            with guard("end a capture"):
+                fence_s = _INTERRUPTED_FENCE_S if problem else None
+                self._director.close(self.progress.step, problem, fence_s)
+            if (call := self.progress.current) and not problem:
+                self.progress.finished.append((call, monotonic(), True))
+            self._watcher.stop()
+            with guard("save a capture"):
+                self._save(timeout_s)
+        finally:
+            self._take_apart()
+
+    def _take_apart(self) -> None:
+        self._lasts_while = None
+        for part in (
+            self._watcher.stop,
+            self._host_events.stop,
+            self._termination.disarm,
+            self._stop_server,
+            self._delivery.close,
+            self._telemetry.close,
+        ):
+            with self.console.guard("shut down"):
+                if part:
+                    part()
+        _open_runs.remove(self)
+        if not self._director.is_stopping:
+            atexit.unregister(self._at_exit)
+        self._closed.set()
+
+    def _save(self, timeout_s: float) -> None:
+        deadline = monotonic() + timeout_s
+        if not self._director.join(timeout_s):
+            self.console.warn_once("slow stop", "the native profiler is still stopping; not waiting.")
+        self._delivery.wait(deadline - monotonic())
+
+    def _direct(self, number: int, count: int) -> bool:
+        """The slow path of a step. Says whether a capture began or ended."""
+        director, began = self._director, monotonic()
+        before = director.recording
+        self._last_body_end = 0.0
+        with self.console.guard("start or end a capture"):
+            if self.job.first_step is None:
+                self.job.first_step = number
+            director.on_step(number, count)
+            self._guard_termination()
+        if director.recording is before:
+            return False
+        seconds = monotonic() - began
+        self._telemetry.measure(lambda metrics: metrics.overhead("fence", seconds))
+        return True
+
+    def _guard_termination(self) -> None:
+        if not self._is_capturing():
+            self._termination.disarm()
+            return
+        self._termination.arm()
+        if self._termination.is_armed:
+            self._director.call_at_next_step()
+
+    def _is_capturing(self) -> bool:
+        director = self._director
+        return director.is_recording or director.is_stopping or self._delivery.is_busy
+
+    def _on_host_event(self, event: HostEvent) -> None:
+        own = event.kind == "gc" or threading.get_ident() == self.job.thread_id
+        if own:
+            self._watcher.add(event)
+        if recording := self._director.recording:
+            recording.add(event, own)
+
+    def _on_tick(self) -> None:
+        with self.console.guard("watch the steps"):
+            self._close_if_abandoned()
+            recording, usual = self._director.recording, self._watcher.step_time_s or 0.0
+            window = recording and recording.plan.window
+            # The window's last step is done, and no step has come to close it.
+            if recording and window and (recording.marks.reached or 0) >= window.last:
+                idle_s = monotonic() - self._last_body_end if self._last_body_end else 0.0
+                if idle_s > max(_IDLE_WINDOW_S, _IDLE_WINDOW_STEPS * usual):
+                    recording.finish()
+
+    def _close_if_abandoned(self) -> None:
+        if (wanted := self._lasts_while) and os.getpid() == self._pid:
+            threads = sys._current_frames()
+            top = threads.get(self.job.thread_id)
+            del threads
+            running = any(frame is wanted for frame in frames(top, deepest=10_000))
+            del top
+            if not running:
+                self.close("Training ended with an exception.")
+
+    def _on_termination(self) -> None:
+        with self.console.guard("save a capture"):
+            if (recording := self._director.recording) and not recording.is_over:
+                self.console.warn("SIGTERM came during a capture; saving what it has.")
+                recording.finish("SIGTERM ended it early.", _TERMINATION_FENCE_S)
+            self._save(_TERMINATION_SAVE_S)
+            self._telemetry.flush()
+
+    def _at_exit(self) -> None:
+        self.close("The program exited first.")
+        # A native stop that returns while the interpreter shuts down crashes the process.
+        if os.getpid() == self._pid:
+            self._director.join(self._options.close_timeout_secs)
+
+    def _serve(self, captures: list[Capture]) -> None:
+        from tpuprof_hooks.rpc.server import Server
+        from tpuprof_hooks.rpc.service import JobState
+
+        def state() -> JobState:
+            name = "capturing" if self._director.is_recording else self._watcher.state
+            return JobState(name, self.progress.step, self._watcher.step_time_s, len(captures))
+
+        server = Server(self._options, self.console, self._director, state)
+        self.address, self._stop_server = server.address, server.stop

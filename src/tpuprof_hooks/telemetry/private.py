@@ -1,0 +1,128 @@
+"""Providers of our own, built from the standard OTEL_* variables when the job has none.
+
+They are never made global. They last as long as the process, and are not shut down at exit,
+where the SDK would wait for a dead collector.
+"""
+
+import functools
+import logging
+import os
+import socket
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+Signal = Literal["traces", "metrics"]
+
+_INSTALL = "pip install 'tpuprof-hooks[otlp]'"
+_PROBE_S = 0.5
+_HTTP2_SETTINGS = b"\x04"
+_providers: dict[object, Any] = {}
+
+
+def _otlp_setting(signal: Signal, name: str) -> str:
+    variables = (f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", f"OTEL_EXPORTER_OTLP_{name}")
+    return next(filter(None, (os.environ.get(variable, "").strip() for variable in variables)), "")
+
+
+def is_disabled() -> bool:
+    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+
+
+def exporter_names(signal: Signal) -> list[str]:
+    """The exporters that the environment asks for."""
+    named = os.environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").lower().replace(",", " ").split()
+    if not named and _otlp_setting(signal, "ENDPOINT"):
+        return ["otlp"]
+    return [name for name in named if name != "none"]
+
+
+def provider(signal: Signal, resource: Mapping[str, Any], warn: Callable[[str], None]) -> Any:
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("OTEL_"))
+    key = (signal, *settings)
+    if key not in _providers:
+        exporters = [_exporter(signal, name, warn) for name in exporter_names(signal)]
+        build = _tracer_provider if signal == "traces" else _meter_provider
+        _providers[key] = build(exporters, _resource(resource))
+    return _providers[key]
+
+
+def _resource(attributes: Mapping[str, Any]) -> Any:
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+
+    # What the environment says wins over what we found out.
+    return Resource.create({**attributes, **OTELResourceDetector().detect().attributes})
+
+
+def _tracer_provider(exporters: list[Any], resource: Any) -> Any:
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
+    for exporter in exporters:
+        tracers.add_span_processor(BatchSpanProcessor(exporter))
+    return tracers
+
+
+def _meter_provider(exporters: list[Any], resource: Any) -> Any:
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+
+    readers = [
+        exporter if isinstance(exporter, MetricReader) else PeriodicExportingMetricReader(exporter)
+        for exporter in exporters
+    ]
+    return MeterProvider(readers, resource, shutdown_on_exit=False)
+
+
+def _exporter(signal: Signal, name: str, warn: Callable[[str], None]) -> Any:
+    if name == "otlp":
+        protocol = _otlp_setting(signal, "PROTOCOL") or _protocol(_otlp_setting(signal, "ENDPOINT"))
+        name = "otlp_proto_grpc" if protocol.lower() == "grpc" else "otlp_proto_http"
+    found = entry_points(group=f"opentelemetry_{signal}_exporter", name=name)
+    if not found:
+        remedy = _INSTALL if name.startswith("otlp") else "install its package"
+        raise LookupError(f"no exporter {name} is installed: {remedy}")
+    exporter = next(iter(found)).load()()
+    if name.startswith("otlp"):
+        _warn_instead_of_logging(warn)
+    return exporter
+
+
+@functools.cache
+def _protocol(endpoint: str) -> str:
+    """OTLP's two protocols have the same kind of URL, so ask: only a gRPC server speaks first."""
+    url = urlsplit(endpoint if "://" in endpoint else f"grpc://{endpoint}")
+    if url.port == 4317 or (endpoint and url.scheme == "grpc"):
+        return "grpc"
+    if url.scheme == "http" and url.port not in (None, 4318) and not url.path.strip("/"):
+        try:
+            with socket.create_connection((url.hostname, url.port), _PROBE_S) as connection:
+                if connection.recv(9)[3:4] == _HTTP2_SETTINGS:
+                    return "grpc"
+        except OSError:
+            pass
+    return "http/protobuf"
+
+
+class _OneWarning(logging.Filter):
+    """An exporter logs every retry of every batch for as long as its collector is down."""
+
+    warn: Callable[[str], None] | None = None
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING or self.warn is None:
+            return True
+        self.warn(record.getMessage()[:200])
+        return False
+
+
+_ONE_WARNING = _OneWarning()
+
+
+def _warn_instead_of_logging(warn: Callable[[str], None]) -> None:
+    _ONE_WARNING.warn = warn
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("opentelemetry.exporter."):
+            logging.getLogger(name).addFilter(_ONE_WARNING)

@@ -1,0 +1,183 @@
+"""The thread that watches the whole run. The training thread only leaves it timestamps."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from types import FrameType
+
+from tpuprof_hooks.observations import HostEvent, Place
+from tpuprof_hooks.recording import frameworks
+from tpuprof_hooks.recording.host_events import HostEvents
+from tpuprof_hooks.recording.recording import Job
+from tpuprof_hooks.telemetry.telemetry import Telemetry
+from tpuprof_hooks.watching.auto_capture import AutoCapture
+from tpuprof_hooks.watching.incidents import Incidents, stack_text
+from tpuprof_hooks.watching.progress import Call, Progress
+from tpuprof_hooks.watching.steps import Evidence, Finished, StepJudge
+
+_TICK_S, _QUICK_TICK_S = 0.05, 0.004
+_OVERDUE_S, _OVERDUE_TICK_S = 0.03, 0.02
+_MEMORY_EVERY_S = 5.0
+_MOST_PLACES = 64
+# When a step that goes on is reported. Compiling, and whatever follows a loop, may take long.
+HANG_S, _HANG_STEPS = 10.0, 20
+_HANG_BETWEEN_STEPS_S = 60.0
+_HANG_COMPILING_S = 600.0
+
+
+class Watcher:
+    def __init__(
+        self,
+        job: Job,
+        progress: Progress,
+        telemetry: Telemetry,
+        host_events: HostEvents,
+        auto: AutoCapture | None,
+        is_disturbed: Callable[[], bool],
+        on_tick: Callable[[], None],
+    ) -> None:
+        self._job = job
+        self._progress = progress
+        self._telemetry = telemetry
+        self._host_events = host_events
+        self._quick = auto is not None
+        self._is_disturbed = is_disturbed
+        self._on_tick = on_tick
+        self._incidents = Incidents(job.console, telemetry)
+        self._judge = StepJudge(self._incidents, telemetry, auto)
+        self._events: deque[tuple[Call | None, HostEvent]] = deque(maxlen=4096)
+        # By the start of the call that it is about.
+        self._evidence: dict[float, Evidence] = {}
+        self._hung: Call | None = None
+        self._was_disturbed = False
+        self._ticked = self._memory_read = time.monotonic()
+        self._input_s, self._gc_ns = 0.0, 0
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="tpuprof-watcher", daemon=True)
+        self.state = "waiting"
+
+    @property
+    def step_time_s(self) -> float | None:
+        return pace.usual_s if (pace := self._judge.pace) else None
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._thread.join(5)
+
+    def add(self, event: HostEvent) -> None:
+        """Safe from any thread, and from inside the garbage collector."""
+        self._events.append((self._progress.current, event))
+
+    def _run(self) -> None:
+        delay = _QUICK_TICK_S
+        while not self._stop.wait(delay):
+            delay = _TICK_S
+            with self._job.console.guard("watch the steps"):
+                delay = self._tick()
+            self._on_tick()
+        with self._job.console.guard("watch the steps"):
+            self._take_finished()
+            self._judge.finish()
+            self._judge.publish()
+            self._measure(None, 0.0)
+            self._telemetry.measure(lambda metrics: metrics.step_age(None))
+
+    def _tick(self) -> float:
+        """Look once, and return when to look again."""
+        self._take_finished()
+        self._judge.publish()
+        now = time.monotonic()
+        since, self._ticked = now - self._ticked, now
+        call = self._progress.current
+        usual = (self.step_time_s or 0.0) * (call[1] if call else 1)
+        overdue = call is not None and now - call[2] > max(_OVERDUE_S, 1.5 * usual)
+        estimates_input = self._telemetry.has_metrics and not self._progress.times_input
+        place = None
+        if call and (overdue or estimates_input):
+            frame = sys._current_frames().get(self._job.thread_id)
+            if frame and call is self._progress.current:
+                place = self._job.stacks.place(frame)
+                if overdue:
+                    self._note_overdue(call, frame, place, now - call[2], usual)
+        self.state = self._state(call, now, usual)
+        self._measure(place, since)
+        if self._telemetry.has_metrics:
+            self._telemetry.measure(lambda metrics: metrics.step_age(call and call[2]))
+        if overdue and call and now - call[2] < 2 + usual:
+            return _OVERDUE_TICK_S
+        # To start within 30 steps of a slowdown, look every few steps.
+        return min(max(3 * usual, _QUICK_TICK_S), _TICK_S) if self._quick and call else _TICK_S
+
+    def _take_finished(self) -> None:
+        finished = self._progress.finished
+        # A call's events come before its end, so count the calls first.
+        count = len(finished)
+        while self._events:
+            call, event = self._events.popleft()
+            if event.kind == "compile" and (seconds := (event.end_ns - event.start_ns) / 1e9):
+                self._telemetry.measure(lambda metrics, s=seconds: metrics.compile(s))  # type: ignore[misc]
+            if call and len((evidence := self._evidence_for(call)).events) < 1024:
+                evidence.events.append(event)
+        disturbed = self._is_disturbed()
+        steady, self._was_disturbed = not (disturbed or self._was_disturbed), disturbed
+        start = 0.0
+        for _ in range(count):
+            (number, steps, start), end, at_edge = finished.popleft()
+            evidence_or_none = self._evidence.pop(start, None)
+            self._judge.add(Finished(number, steps, start, end, at_edge, steady, evidence_or_none))
+        if count:
+            self._telemetry.connect_soon()
+            self._evidence = {key: value for key, value in self._evidence.items() if key > start}
+
+    def _evidence_for(self, call: Call) -> Evidence:
+        return self._evidence.setdefault(call[2], Evidence())
+
+    def _note_overdue(
+        self, call: Call, frame: FrameType, place: Place, age_s: float, usual_s: float
+    ) -> None:
+        evidence = self._evidence_for(call)
+        if place in evidence.places or len(evidence.places) < _MOST_PLACES:
+            evidence.places[place] += 1
+            if place not in evidence.stacks:
+                evidence.stacks[place] = stack_text(frame)
+        limit = max(HANG_S, _HANG_STEPS * (usual_s or self._judge.longest_first_call_s()))
+        if place.activity == "sync" and (pace := self._judge.pace):
+            limit += pace.expected_wait_s * call[1]
+        if not self._progress.in_step:
+            limit = max(limit, _HANG_BETWEEN_STEPS_S)
+        if place.activity == "compile" or not self._judge.calls:
+            limit = max(limit, _HANG_COMPILING_S)
+        if age_s > limit and self._hung is not call:
+            self._hung = call
+            self._incidents.hang(call[0], call[2], self._progress.in_step, place)
+
+    def _state(self, call: Call | None, now: float, usual_s: float) -> str:
+        if call is None:
+            return "waiting" if self._progress.reached is None else "idle"
+        if call is self._hung:
+            return "hung"
+        late = self._judge.pace is not None and now - call[2] > 1 + 3 * usual_s
+        return ("stalled" if self._progress.in_step else "idle") if late else "training"
+
+    def _measure(self, place: Place | None, since_s: float) -> None:
+        if not self._telemetry.has_metrics:
+            return
+        progress = self._progress
+        # Where the wait for input is not timed, each look stands for the time since the last.
+        input_s = since_s if place and place.activity == "input" else None
+        if progress.times_input:
+            total = progress.input_s
+            input_s, self._input_s = total - self._input_s, total
+        total_ns = self._host_events.gc_total_ns
+        gc_s, self._gc_ns = (total_ns - self._gc_ns) / 1e9, total_ns
+        self._telemetry.measure(lambda metrics: metrics.host_time(input_s, gc_s))
+        if self._stop.is_set() or self._ticked - self._memory_read >= _MEMORY_EVERY_S:
+            self._memory_read = self._ticked
+            devices = frameworks.local_devices(self._job.framework)
+            self._telemetry.measure(lambda metrics: metrics.memory(devices))
