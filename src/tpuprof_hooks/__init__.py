@@ -43,7 +43,7 @@ _HOMES = {
     "summarize": "saved",
 }
 # `import *` must work without Keras.
-__all__ = ["__version__", *(name for name in _HOMES if name != "TPUProfileCallback")]  # noqa: PLE0604
+__all__ = ["__version__", *(name for name in _HOMES if name != "TPUProfileCallback")]
 
 
 def __getattr__(name: str) -> Any:

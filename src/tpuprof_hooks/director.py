@@ -177,7 +177,9 @@ class Director:
             if plan.step_count:
                 plan.window = Window(number, number + plan.step_count - 1)
             elif plan.window and plan.window.first < number:
-                raise NotCapturedError(f"the job is at step {number}, past step {plan.window.first}")
+                raise NotCapturedError(
+                    f"the job is at step {number}, past step {plan.window.first}"
+                )
             self._start(plan)
         except Exception as error:
             plan.fail(error)

@@ -90,6 +90,7 @@ class Observations:
     host: str | None = None
     rank: int | None = None
     process_count: int | None = None
+    ranks: tuple[int, ...] | None = None
     trigger: Trigger | None = None
     framework: str | None = None
     # Steps were asked for, so what was recorded around them is not part of the capture.
@@ -123,6 +124,7 @@ def bare_summary(seen: Observations) -> Summary:
         host=seen.host,
         rank=seen.rank,
         process_count=seen.process_count,
+        ranks=seen.ranks,
         trigger=seen.trigger,
         start_unix_ns=seen.start_ns,
         duration_s=(seen.end_ns - seen.start_ns) / 1e9,

@@ -66,9 +66,7 @@ class ToolOptions:
 
 
 def _tool(name: Any) -> str:
-    tool = str(name).strip().lower()
-    if tool not in catalog.ALL_TOOLS:
-        raise ValueError(f"there is no tool {name!r}. {parsing.suggestion(tool, catalog.ALL_TOOLS)}")
+    tool = catalog.known(name)
     if tool in catalog.XPROF_TOOLS and not catalog.has_xprof():
         raise ValueError(f"{tool} comes from xprof: {catalog.INSTALL_XPROF}")
     return tool
@@ -89,15 +87,6 @@ def _tool_options(value: Any) -> dict[str, ToolOptions]:
         catalog.formats(tool, formats)
         found[tool] = ToolOptions(formats, parsing.flag(settings.get("save_to_repo", False)))
     return found
-
-
-def _logdir(value: Any) -> Location:
-    location = Location.parse(value)
-    try:
-        location.profiles.check_writable()
-    except OSError as error:
-        raise ValueError(f"cannot write there ({error.strerror}). Choose another folder") from None
-    return location
 
 
 def _token(value: Any) -> str:
@@ -122,7 +111,7 @@ class Options:
     steps: tuple[Window, ...] | None = _option(parsing.windows)
     every_steps: int | None = _option(_positive)
     on_slowdown: bool = _option(parsing.flag, False)
-    logdir: Location = _option(_logdir, "logs")
+    logdir: Location = _option(Location.writable_logdir, "logs")
     tools: tuple[str, ...] = _option(_tools, (catalog.XPLANE, catalog.SUMMARY))
     tool_options: Mapping[str, ToolOptions] = _option(_tool_options, {})
     max_events: int = _option(parsing.integer, 0)
@@ -137,7 +126,9 @@ class Options:
     )
     meter_provider: "MeterProvider | None" = _option(parsing.having("get_meter", "a MeterProvider"))
     ranks: frozenset[int] | None = _option(parsing.ranks)
-    on_capture: Callable[[Capture], object] | None = _option(parsing.having("__call__", "a function"))
+    on_capture: Callable[[Capture], object] | None = _option(
+        parsing.having("__call__", "a function")
+    )
     quiet: bool = _option(parsing.flag, False)
     max_duration_secs: float = _option(parsing.seconds, 300)
     close_timeout_secs: float = _option(parsing.seconds, 60)
@@ -165,7 +156,7 @@ class Options:
 def is_disabled() -> bool:
     name = f"{_PREFIX}DISABLED"
     text = parsing.unquoted(os.environ.get(name, ""))
-    return bool(text) and bool(_read(name, text, parsing.flag))
+    return bool(text) and bool(parsing.checked(name, text, parsing.flag))
 
 
 def resolve(given: Mapping[str, Any]) -> Options:
@@ -181,20 +172,13 @@ def resolve(given: Mapping[str, Any]) -> Options:
             text = parsing.unquoted(os.environ.get(variable, ""))
             label, value = (variable, text) if text else (name, spec.metadata["default"])
         read = spec.metadata["read"]
-        values[name] = None if value is None else _read(label, value, read, shown=spec.repr)
+        values[name] = (
+            None if value is None else parsing.checked(label, value, read, shown=spec.repr)
+        )
     options = Options(**values)  # type: ignore[arg-type]
     _check_period(options)
     _check_access(options)
     return options
-
-
-def _read(label: str, value: Any, read: Callable[[Any], Any], shown: bool = True) -> Any:
-    try:
-        return read(value)
-    except ValueError as error:
-        plain = os.fspath(value) if isinstance(value, os.PathLike) else value
-        remedy = str(error) if str(error).endswith((".", "?", "'")) else f"{error}."
-        raise OptionError(f"{label}={repr(plain) if shown else '...'}: {remedy}") from None
 
 
 def _check_names(given: Mapping[str, Any], known: Iterable[str]) -> None:

@@ -1,6 +1,6 @@
 """Reads option values as people give them: from Python, or as text from the environment.
 
-Each reader raises ValueError with the remedy. The caller adds the option's name and value.
+Each reader raises ValueError with the remedy. `checked` adds the option's name and value.
 """
 
 import difflib
@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tpuprof_hooks.errors import OptionError
 from tpuprof_hooks.schedule import Window
 
 _TRUE = ("1", "true", "yes", "on", "y", "t")
@@ -22,6 +23,16 @@ _NUMBER = r"-?\d[\d_]*"
 _TO = r"\s*(?:-|:|\.\.|to|\u2013|\u2014)\s*"
 _STEPS_FORMS = "give a step, a pair such as (100, 110), or a list of pairs"
 _ADDRESS = re.compile(r"(?:grpc://)?(?:(\[[0-9A-Fa-f:.%\w]+\]|[\w.-]*):)?(\d{1,9})")
+
+
+def checked(label: str, value: Any, read: Callable[[Any], Any], shown: bool = True) -> Any:
+    """Read a value, or raise OptionError with its name, itself and the remedy."""
+    try:
+        return read(value)
+    except ValueError as error:
+        plain = os.fspath(value) if isinstance(value, os.PathLike) else value
+        remedy = str(error) if str(error).endswith((".", "?", "'")) else f"{error}."
+        raise OptionError(f"{label}={repr(plain) if shown else '...'}: {remedy}") from None
 
 
 def unquoted(text: str) -> str:
@@ -95,7 +106,9 @@ def windows(value: Any) -> tuple[Window, ...]:
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    return (
+        isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    )
 
 
 def _pairs_in_text(text: str) -> list[list[Any]]:

@@ -70,7 +70,7 @@ class Profiler:
         self._run = None
         if kind is None and run.progress.in_step:
             run.end_loop()
-        run.close(kind and f"{kind.__name__} ended it early.")
+        run.close(f"{kind.__name__} ended it early." if kind else None)
 
     def iterate(self, loader: Iterable[T], start: SupportsIndex | None = None) -> Iterator[T]:
         """Yield the loader's items, one step each, and time the wait for each.

@@ -56,7 +56,11 @@ class Run:
         self.console = console = Console(options.quiet)
         self.progress = Progress()
         self.job = Job(
-            console, StackReader(caller), threading.get_ident(), options.max_duration_secs, framework
+            console,
+            StackReader(caller),
+            threading.get_ident(),
+            options.max_duration_secs,
+            framework,
         )
         self._telemetry = Telemetry(options, console, framework)
         self._delivery = Delivery(options, console, self._telemetry, captures)
@@ -187,7 +191,9 @@ class Run:
     def _save(self, timeout_s: float) -> None:
         deadline = monotonic() + timeout_s
         if not self._director.join(timeout_s):
-            self.console.warn_once("slow stop", "the native profiler is still stopping; not waiting.")
+            self.console.warn_once(
+                "slow stop", "the native profiler is still stopping; not waiting."
+            )
         self._delivery.wait(deadline - monotonic())
 
     def _direct(self, number: int, count: int) -> bool:

@@ -11,7 +11,9 @@ class Window(NamedTuple):
     last: int
 
     def __str__(self) -> str:
-        return f"step {self.first}" if self.first == self.last else f"steps {self.first}-{self.last}"
+        return (
+            f"step {self.first}" if self.first == self.last else f"steps {self.first}-{self.last}"
+        )
 
 
 @dataclass(frozen=True)

@@ -41,11 +41,25 @@ class Location:
         except ImportError as error:
             driver = _DRIVERS.get(url[1])
             raise ValueError(
-                f"{url[1]}:// needs a driver: " + (f"pip install {driver}" if driver else str(error))
+                f"{url[1]}:// needs a driver: "
+                + (f"pip install {driver}" if driver else str(error))
             ) from None
         except ValueError:
             raise ValueError(f"fsspec knows no {url[1]}://. Give a path, gs:// or s3://") from None
         return Location(text.rstrip("/"))
+
+    @staticmethod
+    def writable_logdir(value: Any) -> "Location":
+        """Like `parse`, and tries a local folder out, leaving nothing behind."""
+        logdir = Location.parse(value)
+        if isinstance(folder := logdir.profiles.where, Path):
+            try:
+                existing = next(path for path in (folder, *folder.parents) if path.exists())
+                tempfile.TemporaryFile(dir=existing).close()
+            except OSError as error:
+                reason = error.strerror
+                raise ValueError(f"cannot write there ({reason}). Choose another folder") from None
+        return logdir
 
     def __str__(self) -> str:
         return str(self.where)
@@ -61,12 +75,6 @@ class Location:
     def profiles(self) -> "Location":
         """Where XProf looks for sessions in this logdir."""
         return self / PROFILE_FOLDER[0] / PROFILE_FOLDER[1]
-
-    def check_writable(self) -> None:
-        """Raise OSError if a local folder cannot be made or written to. Leaves nothing behind."""
-        if isinstance(self.where, Path):
-            existing = next(path for path in (self.where, *self.where.parents) if path.exists())
-            tempfile.TemporaryFile(dir=existing).close()
 
     def is_file(self) -> bool:
         if isinstance(self.where, Path):

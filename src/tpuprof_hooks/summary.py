@@ -152,6 +152,8 @@ class Summary:
     host: str | None = None
     rank: int | None = None
     process_count: int | None = None
+    # The ranks that were meant to capture, if not all.
+    ranks: tuple[int, ...] | None = None
     trigger: Trigger | None = None
     start_unix_ns: int | None = None
     duration_s: float | None = None

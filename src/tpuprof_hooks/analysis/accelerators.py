@@ -1,6 +1,7 @@
 """Reads the work on TPU and GPU planes."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -113,7 +114,8 @@ def _read_gpu(plane: Plane, table: OpTable) -> DeviceWork:
     for kernel, hlo_op, module, key, tf_op, name, annotation, launch in zip(*columns, strict=True):
         if hlo_name := plane.text(hlo_op):
             program = None if key == ABSENT else program_id(key)
-            ops.append(OpInfo(hlo_name, program, plane.text(module), None, plane.text(name)))
+            op = OpInfo(hlo_name, program, plane.text(module), None, plane.text(name))
+            ops.append(_out_of_graph(op, plane.names[kernel], table))
         else:
             label = plane.text(tf_op) or plane.text(annotation)
             op_type = (label or "").rpartition(":")[2] if ":" in (label or "") else None
@@ -132,6 +134,18 @@ def _read_gpu(plane: Plane, table: OpTable) -> DeviceWork:
         events.start,
         events.end,
         events.end - events.start,
+    )
+
+
+def _out_of_graph(op: OpInfo, kernel: str, table: OpTable) -> OpInfo:
+    """Every kernel of a CUDA graph is labelled as the graph, so go by the kernel's own name."""
+    if not op.name.startswith("command_buffer"):
+        return op
+    program = table.programs.get(op.program_id or "")
+    if program and (instruction := program.kernels.get(kernel.removesuffix(".kd"))):
+        return replace(op, name=instruction)
+    return replace(
+        op, name=kernel, category="copy" if _TRANSFER.match(kernel) else "library kernel"
     )
 
 

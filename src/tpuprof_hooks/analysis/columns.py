@@ -100,7 +100,7 @@ def _field_ends(tags: Ints, after_tag: Ints, after_varint: Ints, varints: Ints, 
         ends = np.select(fixed, [after_tag + 8, after_tag + 4, ends], -1)
     if ((ends <= after_tag) | (ends > end)).any():
         raise CaptureError("an event is damaged")
-    return ends
+    return np.asarray(ends)
 
 
 def _stat_ids(data: Bytes, start: Ints, end: Ints) -> tuple[Ints, Ints]:

@@ -55,7 +55,9 @@ def _xla_ops(plane: Plane, events: Events, rows: Ints, end: Ints, table: OpTable
     first, kinds = distinct_rows(*columns)
     numbers = [
         table.number(
-            OpInfo(plane.names[name], None if key == ABSENT else program_id(key), plane.text(module))
+            OpInfo(
+                plane.names[name], None if key == ABSENT else program_id(key), plane.text(module)
+            )
         )
         for name, key, module in zip(*(column[first].tolist() for column in columns), strict=True)
     ]

@@ -18,11 +18,14 @@ from tpuprof_hooks.wire.hlo_pb2 import (
 )
 
 _NAME_AND_ID = re.compile(r"(.*)\((-?\d{1,20})\)", re.DOTALL)
-_LIBRARY_FILE = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python3\.\d+[/\\]|^<frozen")
+_LIBRARY_FILE = re.compile(
+    r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python3\.\d+[/\\]|^<frozen"
+)
 _JIT = re.compile(r"\bp?(jit|map)\([^()]*\)")
 _TRANSFORM = re.compile(r"\w{1,40}\(|\)")
 _NOT_A_SCOPE = re.compile(
     r"|while|body|cond|branch_\d+_fun|closed_call|checkpoint|rematted_computation|shard_map"
+    r"|eval_jaxpr"
     r"|gradient_tape|(Stateful)?PartitionedCall(_\d+)?|_\d+|.*->.*"
 )
 _ELEMENT_TYPES = {
@@ -98,6 +101,22 @@ class Program:
         """The instructions that run once in each run of the program."""
         entry = self.computations.get(self.module.entry_computation_id)
         return {i.name: i for i in entry.instructions} if entry else {}
+
+    @functools.cached_property
+    def kernels(self) -> dict[str, str]:
+        """Instruction names by the names of their GPU kernels: fusion.1 is run by fusion_1."""
+        fused = {
+            key
+            for i in self.instructions.values()
+            if i.fusion_kind
+            for key in i.called_computation_ids
+        }
+        return {
+            re.sub(r"\W", "_", instruction.name): instruction.name
+            for key, computation in self.computations.items()
+            if key not in fused
+            for instruction in computation.instructions
+        }
 
     def parameters(self) -> list[tuple[str, str]]:
         """Each argument's name and shape."""

@@ -79,7 +79,7 @@ class HostTrace:
 
     def _read_calls(self, calls: Events) -> Calls:
         function = np.full(len(calls), -1)
-        functions = []
+        functions: list[str] = []
         for index, rows in groups(calls.name):
             name = self._plane.names[index]
             if not _TF_CALL.fullmatch(name):

@@ -81,7 +81,8 @@ class Intervals:
         lengths = self.end - self.start
         index = np.maximum(np.searchsorted(self.start, times, "right") - 1, 0)
         before = (np.cumsum(lengths) - lengths)[index]
-        return (before + np.clip(times - self.start[index], 0, lengths[index])) / PS_PER_S
+        within = np.clip(times - self.start[index], 0, lengths[index])
+        return np.asarray((before + within) / PS_PER_S)
 
     def seconds_between(self, edges: Ints) -> Floats:
         """How much of the set lies between each edge and the next."""

@@ -3,10 +3,13 @@
 import re
 from dataclasses import dataclass
 
+import numpy as np
+
 from tpuprof_hooks import observation_plane
 from tpuprof_hooks.analysis import cpu, host
 from tpuprof_hooks.analysis.accelerators import accelerator_planes, read_accelerator
 from tpuprof_hooks.analysis.hlo import Program, read_programs
+from tpuprof_hooks.analysis.intervals import Intervals
 from tpuprof_hooks.analysis.work import DeviceWork, OpInfo, OpTable
 from tpuprof_hooks.analysis.xspace import Progress, Space
 from tpuprof_hooks.errors import CaptureError
@@ -47,15 +50,16 @@ def read_profile(proto: XSpace, progress: Progress | None = None) -> Profile:
     events = space.host.events((*cpu.STATS, *host.STATS), names=host.is_read, progress=progress)
     planes = accelerator_planes(space)
     devices = [work for plane in planes if len((work := read_accelerator(plane, table)).op)]
+    trace = host.HostTrace(space.host, events)
+    devices = _without_autotuning(devices, table.ops, trace)
     missing = False
     if not devices:
         # On Keras with JAX, TensorFlow's ops only feed data.
         devices = cpu.read_cpus(space.host, events, table, not seen or seen.framework != "jax")
+        missing = bool(space.host.named(_LAUNCH.fullmatch).any())
         if seen:
             expected = any(device.platform != "cpu" for device in seen.devices)
-            missing = expected and (bool(seen.steps) or space.host.named(_LAUNCH.fullmatch).any())
-        else:
-            missing = bool(space.host.named(_LAUNCH.fullmatch).any())
+            missing = expected and (missing or bool(seen.steps))
         if missing:
             devices = []
 
@@ -65,12 +69,23 @@ def read_profile(proto: XSpace, progress: Progress | None = None) -> Profile:
         start, end = _ps(first_ns, origin_ns), _ps(max(first_ns, seen.end_ns), origin_ns)
         devices = [inside for work in devices if len((inside := work.within(start, end)).op)]
     else:
-        timed = [part for part in (events, *devices) if len(part.start)]
-        start = min((int(part.start.min()) for part in timed), default=0)
-        end = max((int(part.end.max()) for part in timed), default=0)
-    trace = host.HostTrace(space.host, events)
+        times = [(events.start, events.end), *((work.start, work.end) for work in devices)]
+        start = min((int(starts.min()) for starts, _ in times if len(starts)), default=0)
+        end = max((int(ends.max()) for _, ends in times if len(ends)), default=0)
     programs = table.programs
     return Profile(space, seen, origin_ns, start, end, programs, table.ops, devices, trace, missing)
+
+
+def _without_autotuning(
+    devices: list[DeviceWork], ops: list[OpInfo], trace: host.HostTrace
+) -> list[DeviceWork]:
+    """The GPU compiler tries kernels out. They belong to no program, and are compile time."""
+    if not devices or not (compiles := trace.compiles()):
+        return devices
+    compiling = Intervals.of([c.start for c in compiles], [c.end for c in compiles])
+    stray = np.array([op.program_id is None for op in ops], bool)
+    kept = (work.where(~(stray[work.op] & compiling.contains(work.start))) for work in devices)
+    return [work for work in kept if len(work.op)]
 
 
 def _ps(unix_ns: int, origin_ns: int) -> int:

@@ -84,7 +84,7 @@ def _runs(profile: Profile, device: DeviceWork, complete: bool) -> list[tuple[st
         np.maximum.at(end, run, device.end[rows])
         order = np.argsort(start, kind="stable")
         op_counts = np.bincount(run)[order]
-        if not complete and size > 1 and op_counts[-1] < op_counts[-2]:
+        if not complete and size > 1 and op_counts[-1] < 0.9 * op_counts[-2]:
             order = order[:-1]
         found.append((name, Runs(start[order], end[order])))
     return found
@@ -99,8 +99,9 @@ def _count_runs(
     entry = profile.programs[key].entry if key in profile.programs else {}
     once = np.array([profile.ops[op].name in entry for op in ops.tolist()], bool)
     runs = int(np.bincount(counts[once]).argmax() if once.any() else counts.min())
-    # An op is one short or over when recording cut a run.
-    per_run = np.where(counts % runs == 0, counts // runs, abs(counts - runs) == 1)
+    # Many ops are one short or over when recording cut a run. A few can be for other reasons.
+    one_off = (abs(counts - runs) == 1) & (counts % runs != 0)
+    per_run = np.where(counts % runs == 0, counts // runs, one_off & (one_off.mean() >= 0.1))
     per_row = np.repeat(per_run, counts)
     occurrence = np.arange(len(rows)) - np.repeat(first, counts)
     regular = per_row > 0

@@ -108,7 +108,9 @@ class DeviceWork:
 
     def within(self, start: int, end: int) -> "DeviceWork":
         """The ops that ran, wholly or in part, between two times."""
-        keep: Mask = (self.end > start) & (self.start < end)
+        return self.where((self.end > start) & (self.start < end))
+
+    def where(self, keep: Mask) -> "DeviceWork":
         if keep.all():
             return self
         return replace(
@@ -130,7 +132,7 @@ def self_times(start: Ints, end: Ints) -> Ints:
     if (start[1:] < end[:-1]).any():
         index = np.arange(count)
         lasting = own > 0
-        begun = np.cumsum(lasting) - lasting
+        begun: Ints = np.cumsum(lasting) - lasting
         depth = begun - np.searchsorted(np.sort(end[lasting]), start, "right")
         # An event's parent is the latest earlier event that is one level further out.
         keys = np.sort((depth * count + index)[lasting])

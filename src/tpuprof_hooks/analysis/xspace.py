@@ -149,8 +149,8 @@ class Plane:
                 start = np.clip(batch.offset_ps[rows], -(2**60), 2**60) + line_ps
                 end = start + np.clip(batch.duration_ps[rows], 0, 2**60)
                 stop = size + len(rows)
-                for row, values in enumerate((index, first + rows, name[rows], start, end)):
-                    table[row, size:stop] = values
+                table[0, size:stop] = index
+                table[1:, size:stop] = first + rows, name[rows], start, end
                 for stat in batch.stats.keys() - columns.keys():
                     columns[stat] = np.empty(total, np.int64)
                     columns[stat][:size] = ABSENT
@@ -160,7 +160,9 @@ class Plane:
                 if progress:
                     progress(done / total)
         line_of, position, name, start, end = table[:, :size]
-        return Events(line_of, position, name, start, end, {k: v[:size] for k, v in columns.items()})
+        return Events(
+            line_of, position, name, start, end, {k: v[:size] for k, v in columns.items()}
+        )
 
     def _intern(self, text: bytes) -> int:
         """An id for a text that is written in place. Being negative, it is no reference's id."""

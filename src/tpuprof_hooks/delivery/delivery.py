@@ -3,8 +3,8 @@
 import shutil
 from collections import deque
 
-from tpuprof_hooks.console import Console, describe
 from tpuprof_hooks.background import Background
+from tpuprof_hooks.console import Console, describe
 from tpuprof_hooks.delivery.publisher import Published, Publisher
 from tpuprof_hooks.options import Options
 from tpuprof_hooks.plan import NotCapturedError, Plan
@@ -26,7 +26,7 @@ class Delivery:
         self._console = console
         self._telemetry = telemetry
         self._captures = captures
-        self._publisher = Publisher(options.logdir, console)
+        self._publisher = Publisher(options, console)
         self._thread = Background("tpuprof-delivery", console, "save a capture")
         self._queued: deque[Recorded] = deque()
         self._automatic: deque[Published] = deque()
@@ -48,7 +48,7 @@ class Delivery:
         self._publisher.worker.kill()
         if not self._thread.wait(_SAVE_S) and (waiting := list(self._queued)):
             self._console.warn(
-                f"gave up waiting for a capture. If it does not arrive, it is in {waiting[0].folder}."
+                f"gave up waiting for a capture. Its files are in {waiting[0].folder}."
             )
         self._hurried = False
 

@@ -12,6 +12,7 @@ from tpuprof_hooks.delivery import sessions
 from tpuprof_hooks.delivery.spool import Spool, Task, read_record, write_record
 from tpuprof_hooks.delivery.worker_process import WorkerProcess
 from tpuprof_hooks.observations import Observations, bare_summary, incomplete
+from tpuprof_hooks.options import Options
 from tpuprof_hooks.plan import Plan, Reply
 from tpuprof_hooks.recording.recording import Recorded
 from tpuprof_hooks.storage import Location
@@ -32,8 +33,8 @@ class Published:
 
 
 class Publisher:
-    def __init__(self, logdir: Location, console: Console) -> None:
-        self._logdir = logdir
+    def __init__(self, options: Options, console: Console) -> None:
+        self._options = options
         self._console = console
         self.worker = WorkerProcess()
         # Set when the job cannot wait any longer: captures are then saved as they are.
@@ -41,7 +42,7 @@ class Publisher:
 
     def publish(self, recorded: Recorded) -> Published:
         plan, spool = recorded.plan, Spool(recorded.folder)
-        root = plan.root or self._logdir.profiles
+        root = plan.root or self._options.logdir.profiles
         seen = self._identified(recorded.observations, plan, root)
         began_ns = time.time_ns()
         summary, failure = self._analyse(recorded, seen, spool)
@@ -66,8 +67,14 @@ class Publisher:
             session_id = sessions.choose(root, plan, me, host)
         except Exception:  # The storage is out of reach. Saving will say so.
             session_id = identity.fresh_name()
+        ranks = None if plan.trigger == "remote" else self._options.ranks
         return replace(
-            seen, session_id=session_id, host=host, rank=me.rank, process_count=me.process_count
+            seen,
+            session_id=session_id,
+            host=host,
+            rank=me.rank,
+            process_count=me.process_count,
+            ranks=None if ranks is None else tuple(sorted(ranks)),
         )
 
     def _analyse(
@@ -77,11 +84,15 @@ class Publisher:
         size = sum(path.stat().st_size for path in recorded.files)
         failure: str | None = "the job could not wait for it"
         if size > MOST_ANALYSED_BYTES:
-            failure = f"it is {units.size(size)}, and the limit is {units.size(MOST_ANALYSED_BYTES)}"
+            failure = (
+                f"it is {units.size(size)}, and the limit is {units.size(MOST_ANALYSED_BYTES)}"
+            )
         elif not self.in_a_hurry:
             files = tuple(map(str, recorded.files))
             try:
-                write_record(spool.task, Task(files, seen, plan.trigger == "remote", plan.full_reply))
+                write_record(
+                    spool.task, Task(files, seen, plan.trigger == "remote", plan.full_reply)
+                )
                 spool.request.write_bytes(plan.request.SerializeToString())
                 failure = self.worker.run(spool)
             except (OSError, RuntimeError) as error:

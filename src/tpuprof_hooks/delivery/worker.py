@@ -31,7 +31,9 @@ def process(spool: Spool) -> None:
 
     task = read_record(spool.task, Task)
     host = task.observations.host or "host"
-    space, *others = [XSpace.FromString(Path(file).read_bytes()) for file in task.files] or [XSpace()]
+    space, *others = [XSpace.FromString(Path(file).read_bytes()) for file in task.files] or [
+        XSpace()
+    ]
     assemble(space, others, host)
     write_whole(spool.assembled, space.SerializeToString())
     space.MergeFromString(observation_plane.encode(task.observations))

@@ -24,14 +24,19 @@ def running(stated: str | None) -> str | None:
 
 
 def local_devices(stated: str | None) -> tuple[DeviceInfo, ...]:
-    return (jax_backend if running(stated) == "jax" else tensorflow_backend).local_devices()
+    if running(stated) == "jax":
+        return jax_backend.local_devices()
+    return tensorflow_backend.local_devices()
 
 
 def backends(stated: str | None) -> list[Backend]:
     """The profilers to record with. The first one marks the steps."""
     if running(stated) == "jax":
         # Only TensorFlow's profiler sees tf.data.
-        return [JaxBackend(), *([TensorFlowBackend()] if tensorflow_backend.is_initialised() else [])]
+        return [
+            JaxBackend(),
+            *([TensorFlowBackend()] if tensorflow_backend.is_initialised() else []),
+        ]
     if stated:
         return [TensorFlowBackend()]
     # It may yet turn out to be either. JAX's recording waits until JAX starts.

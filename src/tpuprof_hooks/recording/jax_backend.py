@@ -32,7 +32,7 @@ def local_devices() -> tuple[DeviceInfo, ...]:
         return ()
     found = []
     for device in sys.modules["jax"].local_devices():
-        stats = {}
+        stats: dict[str, int] = {}
         with contextlib.suppress(Exception):
             stats = device.memory_stats() or {}
         peak, used = stats.get("peak_bytes_in_use"), stats.get("bytes_in_use")
@@ -87,7 +87,7 @@ class JaxBackend:
         options = profiler.ProfileOptions()
         options.host_tracer_level = levels.host
         options.python_tracer_level = levels.python
-        with contextlib.suppress(AttributeError):
+        if hasattr(options, "device_tracer_level"):  # Up to jax 0.12 it does not.
             options.device_tracer_level = levels.device
         # The raw session stops several times faster, because it writes no trace.json.gz.
         try:

@@ -31,7 +31,7 @@ class Sampler:
         return period * (0.5 + self._random.random())
 
     def sample(self, thread_id: int, inputs_unseen: bool) -> None:
-        """`inputs_unseen`: the thread can be waiting for data inside a graph, with no sign of it."""
+        """`inputs_unseen`: the thread can wait for data inside a graph, with no sign of it."""
         now = time.time_ns()
         threads = sys._current_frames()
         # Our own frame in its own local would be a cycle that holds every thread's locals.

@@ -109,11 +109,15 @@ class Server:
         return self._server.add_insecure_port(f"{host}:{port}")
 
     def _handlers(self, service: Service) -> list[grpc.GenericRpcHandler]:
-        def method(answer: Any, request: Any, kind: Any = grpc.unary_unary_rpc_method_handler) -> Any:
+        def method(
+            answer: Any, request: Any, kind: Any = grpc.unary_unary_rpc_method_handler
+        ) -> Any:
             return kind(answer, request.FromString, _to_bytes)
 
         def profile(legacy: bool) -> Any:
-            return method(self._guarded(functools.partial(service.profile, legacy=legacy)), ProfileRequest)
+            return method(
+                self._guarded(functools.partial(service.profile, legacy=legacy)), ProfileRequest
+            )
 
         monitor = method(self._guarded(service.monitor), MonitorRequest)
         services = {

@@ -47,7 +47,9 @@ class Service:
         self._state = state
         self._active: list[Plan] = []
 
-    def profile(self, request: ProfileRequest, context: grpc.ServicerContext, legacy: bool) -> bytes:
+    def profile(
+        self, request: ProfileRequest, context: grpc.ServicerContext, legacy: bool
+    ) -> bytes:
         """`legacy` is for callers of TPUProfiler, who read more fields and name files otherwise."""
         try:
             plan = plan_for(request, self._options)
@@ -63,7 +65,7 @@ class Service:
             code, message = grpc.StatusCode.ABORTED, f"not captured: {error}"
         except Exception as error:
             code, message = grpc.StatusCode.INTERNAL, describe(error)
-        context.abort(code, message)
+        return context.abort(code, message)
 
     def _capture(self, plan: Plan, context: grpc.ServicerContext) -> Reply:
         while (delay := delay_s(plan.request)) and context.is_active():

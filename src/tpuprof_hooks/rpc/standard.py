@@ -23,7 +23,9 @@ class StandardServices:
     def __init__(self, services: Sequence[str]) -> None:
         self._services = [*services, HEALTH, REFLECTION]
 
-    def check(self, request: HealthCheckRequest, context: grpc.ServicerContext) -> HealthCheckResponse:
+    def check(
+        self, request: HealthCheckRequest, context: grpc.ServicerContext
+    ) -> HealthCheckResponse:
         if request.service not in ("", *self._services):
             context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
         return HealthCheckResponse(status=HealthCheckResponse.SERVING)
@@ -32,7 +34,8 @@ class StandardServices:
         self, request: HealthCheckRequest, context: grpc.ServicerContext
     ) -> Iterator[HealthCheckResponse]:
         known = request.service in ("", *self._services)
-        yield HealthCheckResponse(status="SERVING" if known else "SERVICE_UNKNOWN")
+        states = HealthCheckResponse
+        yield HealthCheckResponse(status=states.SERVING if known else states.SERVICE_UNKNOWN)
         while context.is_active():
             time.sleep(0.2)
 
@@ -63,7 +66,9 @@ class StandardServices:
             case _:
                 file = _file_with(request.file_containing_symbol)
         files = (file, *file.dependencies)
-        response.file_descriptor_response.file_descriptor_proto.extend(f.serialized_pb for f in files)
+        response.file_descriptor_response.file_descriptor_proto.extend(
+            f.serialized_pb for f in files
+        )
 
 
 def _file_with(symbol: str) -> FileDescriptor:

@@ -27,7 +27,9 @@ def ambient_span() -> SpanContext | None:
     span = trace.get_current_span().get_span_context()
     if span.is_valid:
         return span
-    return span_from({key: os.environ.get(key.upper(), "") for key in ("traceparent", "tracestate")})
+    return span_from(
+        {key: os.environ.get(key.upper(), "") for key in ("traceparent", "tracestate")}
+    )
 
 
 def as_parent(span: SpanContext | None) -> Context:

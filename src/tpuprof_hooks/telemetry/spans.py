@@ -133,7 +133,9 @@ def _write_step(
         "tpuprof.message": " ".join(f"{finding.kind}: {finding.message}" for finding in warnings),
     }
     start = step.start_unix_ns or 0
-    span = tracer.start_span("tpuprof.step", parent, attributes=_known(attributes), start_time=start)
+    span = tracer.start_span(
+        "tpuprof.step", parent, attributes=_known(attributes), start_time=start
+    )
     for interval in step.intervals if with_intervals else ():
         details = _code(interval.source) | {_cause_key(interval.kind): interval.name}
         tracer.start_span(

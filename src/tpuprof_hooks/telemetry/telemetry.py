@@ -68,7 +68,9 @@ class Telemetry:
 
     def incident(self, incident: spans.Incident, *, urgent: bool) -> None:
         self.connect_soon()
-        self._send(lambda: spans.write_incident(self._tracer, incident, self._attributes, self._link))
+        self._send(
+            lambda: spans.write_incident(self._tracer, incident, self._attributes, self._link)
+        )
         if urgent:  # A hung job is likely to be killed next.
             self._thread.submit(self._flush)
 

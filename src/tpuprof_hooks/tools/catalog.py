@@ -3,6 +3,8 @@
 import importlib.util
 import re
 
+from tpuprof_hooks.parsing import suggestion
+
 XPLANE = "xplane.pb"
 SUMMARY = "summary"
 SUMMARY_FILE = "summary.json"
@@ -35,6 +37,14 @@ XPROF_TOOLS = {
     )
 }
 ALL_TOOLS = OWN_TOOLS | dict.fromkeys(XPROF_TOOLS, ("json", "raw"))
+
+
+def known(name: object) -> str:
+    """A tool's name as typed, or ValueError with the likely spelling."""
+    tool = str(name).strip().lower()
+    if tool not in ALL_TOOLS:
+        raise ValueError(f"there is no tool {name!r}. {suggestion(tool, ALL_TOOLS)}")
+    return tool
 
 
 def has_xprof() -> bool:

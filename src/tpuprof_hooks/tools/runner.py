@@ -24,7 +24,9 @@ class ToolRunner:
     @functools.cached_property
     def _trace(self) -> Trace:
         request = self._request
-        return trace.build(self._profile.space, request.max_events, request.opts.include_dataset_ops)
+        return trace.build(
+            self._profile.space, request.max_events, request.opts.include_dataset_ops
+        )
 
     @functools.cached_property
     def _op_profile(self) -> op_profile_pb2.Profile:
@@ -67,7 +69,11 @@ class ToolRunner:
             as_json = output_format == "json"
             if tool == "op_profile":
                 tree = self._op_profile
-                data = json_format.MessageToJson(tree).encode() if as_json else tree.SerializeToString()
+                data = (
+                    json_format.MessageToJson(tree).encode()
+                    if as_json
+                    else tree.SerializeToString()
+                )
                 status = status if self._profile.devices else _NO_OPS
             elif tool == "trace_viewer":
                 data = trace.to_json(self._trace) if as_json else self._trace.SerializeToString()

@@ -58,14 +58,25 @@ class Incidents:
         self._places: dict[object, tuple[RateLimit, RateLimit]] = {}
 
     def stall(
-        self, step: int, start: float, end: float, lost_s: float, cause: str, place: Place, stack: str
+        self,
+        step: int,
+        start: float,
+        end: float,
+        lost_s: float,
+        cause: str,
+        place: Place,
+        stack: str,
     ) -> None:
         where = place.source or place.callee
         message = f"step {step} stalled for {units.duration(lost_s)}"
         message += f" {_DOING.get(cause, 'in')} {where}" if where else ""
-        message += f", in {place.callee}" if place.source and place.callee and cause == "user" else ""
+        message += (
+            f", in {place.callee}" if place.source and place.callee and cause == "user" else ""
+        )
         times = self._unix_ns(start), self._unix_ns(end)
-        self._report(Incident("stall", step, *times, f"{message}.", place.source, cause, lost_s, stack))
+        self._report(
+            Incident("stall", step, *times, f"{message}.", place.source, cause, lost_s, stack)
+        )
 
     def hang(self, step: int, start: float, in_step: bool, place: Place) -> None:
         now = self._clock()
@@ -76,7 +87,9 @@ class Incidents:
         message += f", now in {place.source}" if place.source else ""
         stacks = _all_stacks()
         times = self._unix_ns(start), self._unix_ns(now)
-        incident = Incident("stall", step, *times, f"{message}.", place.source, "hang", None, stacks)
+        incident = Incident(
+            "stall", step, *times, f"{message}.", place.source, "hang", None, stacks
+        )
         self._report(incident, *stacks.splitlines())
 
     def compile(self, step: int, event: HostEvent) -> None:
@@ -87,7 +100,9 @@ class Incidents:
         message += f", called from {event.source}" if event.source else ""
         times = event.start_ns, event.end_ns
         self._report(
-            Incident("compile", step, *times, f"{message}.", event.source, event.name or "", seconds)
+            Incident(
+                "compile", step, *times, f"{message}.", event.source, event.name or "", seconds
+            )
         )
 
     def _report(self, incident: Incident, *more_lines: str) -> None:
@@ -115,5 +130,6 @@ def _all_stacks() -> str:
     threads = sys._current_frames()
     del threads[threading.get_ident()]
     return "".join(
-        f"Thread {names.get(ident, ident)}:\n{stack_text(frame)}" for ident, frame in threads.items()
+        f"Thread {names.get(ident, ident)}:\n{stack_text(frame)}"
+        for ident, frame in threads.items()
     )

@@ -49,7 +49,9 @@ class Finished:
 
 
 class StepJudge:
-    def __init__(self, incidents: Incidents, telemetry: Telemetry, auto: AutoCapture | None) -> None:
+    def __init__(
+        self, incidents: Incidents, telemetry: Telemetry, auto: AutoCapture | None
+    ) -> None:
         self._incidents = incidents
         self._telemetry = telemetry
         self._auto = auto

@@ -1,0 +1,1 @@
+"""Training jobs with planted faults, and healthy ones that look suspicious."""
