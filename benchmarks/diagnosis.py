@@ -43,7 +43,9 @@ def xprof_verdict(path):
         data, _ = xspace_to_tool_data([copy], "overview_page", {"use_saved_result": False})
     text = json.dumps(json.loads(data or "[]")).lower()
     levels = ("highly", "moderately", "potentially", "not")
-    return next((f"{level} input-bound" for level in levels if f"{level} input-bound" in text), "none")
+    return next(
+        (f"{level} input-bound" for level in levels if f"{level} input-bound" in text), "none"
+    )
 
 
 def run_suite(suite, repeats, only):

@@ -115,7 +115,9 @@ def loss_read_each_step(random, **options):
 @case(dominant_op="ranking")
 def one_heavy_op(random, **options):
     job = Job(random)
-    scores = jnp.asarray(np.random.default_rng(0).random((400 * SCALE, 400 * SCALE**2 // 2 + 200), "f"))
+    scores = jnp.asarray(
+        np.random.default_rng(0).random((400 * SCALE, 400 * SCALE**2 // 2 + 200), "f")
+    )
 
     @jax.jit
     def train_step(weights, scores):

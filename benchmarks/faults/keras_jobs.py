@@ -121,7 +121,7 @@ def one_heavy_op(random, **options):
     class Ranking(keras.layers.Layer):
         def call(self, x):
             tiled = keras.ops.tile(keras.ops.stop_gradient(x), (1, 24 * SCALE))
-            return x + keras.ops.sort(keras.ops.sin(keras.ops.cumsum(tiled, -1)))[:, :64]
+            return x + keras.ops.sort(tiled)[:, :64]
 
     model = build(random, Ranking(name="ranking"), width=64, jit_compile=True)
     return fit(options, model, generator())
@@ -136,7 +136,9 @@ def blocking_checkpoint(random, **options):
 
 @case(gc_pause="free_memory")
 def garbage_collection(random, **options):
-    return fit(options, build(random), generator(), EveryFewSteps(random.choice([3, 4]), free_memory))
+    return fit(
+        options, build(random), generator(), EveryFewSteps(random.choice([3, 4]), free_memory)
+    )
 
 
 @case(dispatch_bound="")

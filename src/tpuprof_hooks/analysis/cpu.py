@@ -12,13 +12,21 @@ from tpuprof_hooks.analysis.xspace import Events, Plane
 
 STATS = ("hlo_module", "program_id", "run_id", "device_ordinal", "_p", "_c")
 
+TASK_START = "ThreadpoolListener::StartRegion"
+
 _TF_OP = re.compile(r"([\w./>-]*):([A-Z_]\w*)")
+_EAGER_OP = re.compile(r"EagerLocalExecute: ()(\w+)")
 # Ops that only wait, call other ops or feed data.
 _NOT_COMPUTE = re.compile(
     r"_(?!Fused|Mkl|Unary).*|(Stateful)?PartitionedCall|(Stateless)?(While|If|Case)|XlaLaunch.*"
     r"|RemoteCall|.*(Iterator|Dataset|Optional).*"
 )
 _DATA_WORK = ("Iterator::", "InstantiatedCapturedFunction::")
+
+
+def is_read(name: str) -> bool:
+    """Whether a host event can matter. The thread pool's notes are half of a CPU capture."""
+    return name == TASK_START or not name.startswith("ThreadpoolListener::")
 
 
 def read_cpus(plane: Plane, events: Events, table: OpTable, tensorflow: bool) -> list[DeviceWork]:
@@ -38,16 +46,32 @@ def read_cpus(plane: Plane, events: Events, table: OpTable, tensorflow: bool) ->
 
 
 def _true_ends(plane: Plane, events: Events, rows: Ints) -> Ints:
-    """An op that runs on the thread pool ends at the "end: NAME" event that is linked to it."""
+    """An op that runs on the thread pool ends at the "end: NAME" event that is linked to it.
+
+    But the pool task that finishes an op goes on to run the ops that waited for it, and only
+    then writes that event. So the op ended when the first of those began.
+    """
+    end = events.end[rows]
     marks = np.flatnonzero(plane.named(lambda name: name.startswith("end: "))[events.name])
     if not len(marks):
-        return events.end[rows]
+        return end
     marks = marks[np.argsort(events.stat("_c", marks), kind="stable")]
     links, wanted = events.stat("_c", marks), events.stat("_p", rows)
     found = np.minimum(np.searchsorted(links, wanted), len(marks) - 1)
-    linked = (links[found] == wanted) & (wanted != ABSENT)
-    end = events.end[rows]
-    return np.where(linked, np.maximum(events.start[marks[found]], end), end)
+    linked = np.flatnonzero((links[found] == wanted) & (wanted != ABSENT))
+    marks = marks[found[linked]]
+    ends = events.start[marks]
+    tasks = events[plane.named(TASK_START.__eq__)[events.name]]
+    op_lines = events.line[rows]
+    for line, mine in groups(events.line[marks]):
+        task_starts = np.sort(np.append(tasks.start[tasks.line == line], ABSENT))
+        op_starts = np.sort(np.append(events.start[rows[op_lines == line]], -(ABSENT + 1)))
+        task = task_starts[np.searchsorted(task_starts, ends[mine], "right") - 1]
+        successor = op_starts[np.searchsorted(op_starts, task)]
+        later_task = task > events.start[rows[linked[mine]]]
+        ends[mine] = np.where(later_task, np.minimum(successor, ends[mine]), ends[mine])
+    end[linked] = np.maximum(ends, end[linked])
+    return end
 
 
 def _xla_ops(plane: Plane, events: Events, rows: Ints, end: Ints, table: OpTable) -> list[Ints]:
@@ -76,19 +100,34 @@ def _xla_ops(plane: Plane, events: Events, rows: Ints, end: Ints, table: OpTable
 
 
 def _tensorflow_ops(plane: Plane, events: Events, table: OpTable) -> list[Ints]:
-    matches = [_TF_OP.fullmatch(name) for name in plane.names]
+    matches = [_TF_OP.fullmatch(name) or _EAGER_OP.fullmatch(name) for name in plane.names]
     computes = np.array([bool(m and not _NOT_COMPUTE.fullmatch(m[2])) for m in matches], bool)
     ops = events[computes[events.name] & ~events.has("hlo_module")]
     if len(ops):
-        ops = ops[~_feeds_data(plane, events, ops)]
+        ops = _without_dispatch(plane, events, ops[~_feeds_data(plane, events, ops)])
     numbers = np.zeros(len(matches), np.int64)
     for index in np.unique(ops.name).tolist():
-        name, _, op_type = plane.names[index].rpartition(":")
-        numbers[index] = table.number(OpInfo(name or op_type, category=op_type, provenance=name))
+        if match := matches[index]:
+            name, op_type = match.groups()
+            numbers[index] = table.number(OpInfo(name or op_type, None, None, op_type, name))
     self_ps = np.zeros(len(ops), np.int64)
     for _, rows in groups(ops.line):
         self_ps[rows] = self_times(ops.start[rows], ops.end[rows])
     return [numbers[ops.name], ops.start, ops.end, self_ps, np.full(len(ops), ABSENT)]
+
+
+def _without_dispatch(plane: Plane, events: Events, ops: Events) -> Events:
+    """An eager op's event has its name, and the kernel's event inside it has its own time."""
+    eager = plane.named(_EAGER_OP.fullmatch)[ops.name]
+    kernels = events[plane.named("EagerKernelExecute".__eq__)[events.name]]
+    for line, rows in groups(np.where(eager, ops.line, -1)):
+        if len(own := kernels[kernels.line == line]):
+            own = own[np.argsort(own.start)]
+            first = np.minimum(np.searchsorted(own.start, ops.start[rows]), len(own) - 1)
+            inside = (own.start[first] >= ops.start[rows]) & (own.end[first] <= ops.end[rows])
+            ops.start[rows[inside]] = own.start[first[inside]]
+            ops.end[rows[inside]] = own.end[first[inside]]
+    return ops
 
 
 def _feeds_data(plane: Plane, events: Events, ops: Events) -> Mask:

@@ -25,11 +25,6 @@ _SYNC = re.compile(r"np\.asarray\(jax\.Array\)|.*BlockHostUntilReady.*")
 _ALLOCATOR = re.compile(r"GPU_(\d{1,4})_.*")
 
 
-def is_read(name: str) -> bool:
-    """Whether a host event can matter. The thread pool's notes are half of a CPU capture."""
-    return not name.startswith("ThreadpoolListener::")
-
-
 def program_key(name: str) -> str:
     """A key that a function's name and its program's name share: "step" and "jit_step"."""
     bare = re.sub(r"^(?:(?:p?jit|pmap)[_(])+", "", name)
@@ -57,7 +52,9 @@ class HostTrace:
     def __init__(self, plane: Plane, events: Events) -> None:
         self._plane = plane
         # Ops are most of the rows, and nothing here needs them.
-        other = plane.named(lambda name: not name.startswith("end: "))[events.name]
+        other = plane.named(lambda name: not name.startswith(("end: ", "ThreadpoolListener::")))[
+            events.name
+        ]
         self._events = events = events[other & ~events.has("hlo_module")]
         marks = events[events.has("step_num") & ~events.has(VOID_STAT)]
         calls = events[

@@ -47,7 +47,7 @@ def read_profile(proto: XSpace, progress: Progress | None = None) -> Profile:
     space = Space(proto)
     seen = observation_plane.decode(proto)
     table = OpTable(read_programs(space))
-    events = space.host.events((*cpu.STATS, *host.STATS), names=host.is_read, progress=progress)
+    events = space.host.events((*cpu.STATS, *host.STATS), names=cpu.is_read, progress=progress)
     planes = accelerator_planes(space)
     devices = [work for plane in planes if len((work := read_accelerator(plane, table)).op)]
     trace = host.HostTrace(space.host, events)

@@ -30,6 +30,7 @@ _SYNC = re.compile(
     r"jax\._src\.array:ArrayImpl\.(_value|__array__|__float__|__int__|__bool__|__format__)"
     r"|jax\._src\.\w+:(block_until_ready|device_get|effects_barrier)|jax\..*array_methods:_item"
     r"|tensorflow\.python\.framework\.ops:_EagerTensorBase\._numpy"
+    r"|keras\.src\..*:(pythonify_logs|convert_to_numpy)"
 )
 _WAIT = re.compile(r"(threading|queue|concurrent\.futures\.\w+|multiprocessing\.\w+|selectors):")
 # A framework's code that is not part of running a step.
@@ -38,7 +39,7 @@ _CHORE = re.compile(
     r"|tf_keras\.src\.(saving|callbacks:(?!CallbackList|Callback\.|Progbar|History))"
     r"|tensorflow\.python\.(checkpoint|saved_model|training\.saver|summary)"
 )
-# Native code leaves no frame, so these go by the text of the user's line.
+# Native code leaves no frame, so these go by the text of the calling line.
 _SYNC_LINE = re.compile(r"block_until_ready|\b(np|numpy)\.(asarray|array|save\w*|isnan|isfinite)\(")
 _NEXT_LINE = re.compile(r"\bnext\(")
 _LOADER_NAME = re.compile(
@@ -135,13 +136,15 @@ class StackReader:
         for role in roles[:depth]:
             called |= role
         chores = [f for f, role in zip(stack[:depth], roles, strict=False) if _Role.CHORE in role]
-        callee = chores[-1] if chores else stack[depth - 1] if depth else None
+        # A decorator's inner function says nothing about what was called.
+        named = chores or [f for f in stack[:depth] if "<locals>" not in f.f_code.co_qualname]
+        callee = named[-1] if named else None
         activity: Activity = "user"
         if any(_Role.COMPILE in role for role in roles):
             activity = "compile"
         elif not chores and self._loads(stack, roles):
             activity = "input"
-        elif _Role.SYNC in called or (user and not depth and _SYNC_LINE.search(_text(user))):
+        elif _Role.SYNC in called or _SYNC_LINE.search(_text(stack[0])):
             activity = "sync"
         elif depth and not chores and _Role.FRAMEWORK in roles[depth - 1]:
             activity = "framework"

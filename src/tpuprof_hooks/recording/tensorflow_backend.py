@@ -56,11 +56,16 @@ class TensorFlowBackend:
         profiler = self._tf.profiler.experimental
         options = profiler.ProfilerOptions(levels.host, levels.python, levels.device)
         self._folder = folder
+        # TensorFlow 2.22 logs a line for each option that it is given, and then ignores it.
+        usual = profiler.ProfilerOptions()._asdict()
+        if all(device.platform == "cpu" for device in local_devices() or [DeviceInfo("")]):
+            usual["device_tracer_level"] = levels.device
+        changed = {key: value for key, value in options._asdict().items() if value != usual[key]}
         # With a session of our own, nobody's public stop() can end ours, nor ours theirs.
         try:
             session = self._public_module()._pywrap_profiler.ProfilerSession()
             end = session.export_to_tb
-            session.start(str(folder), options._asdict())
+            session.start(str(folder), changed)
         except (ImportError, AttributeError, TypeError):
             profiler.start(str(folder), options)
             end = profiler.stop

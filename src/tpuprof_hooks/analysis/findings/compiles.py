@@ -52,7 +52,10 @@ def _compiled_again(judge: Judge) -> list[Timed]:
     seen = profile.observations
     warm_from = timeline.edges[0]
     if len(steps) and (not seen or steps.inferred or steps.numbers[0] == seen.first_step):
-        warm_from = steps.host_edges[1]
+        # A first step's outputs often differ from its inputs in type or placement, so that the
+        # second compiles too.
+        cold = any(event.start < steps.host_edges[1] for event in judge.host.compiles)
+        warm_from = steps.host_edges[min(1 + cold, len(steps))]
     versions = Counter(program_key(program.name) for program in profile.programs.values())
     calls = profile.host.calls
     first_calls = np.unique(calls.function, return_index=True)
