@@ -1,0 +1,66 @@
+import logging
+import os
+
+import hypothesis
+import pytest
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+for name in list(os.environ):
+    if name.startswith(("TPUPROF_", "OTEL_", "TRACEPARENT", "TF_CONFIG", "SLURM_")):
+        del os.environ[name]
+
+import tpuprof_hooks  # noqa: E402, F401 (it has to come before the first gRPC object)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def warnings_of_ours(caplog):
+    """Returns our warnings so far, less those that a busy machine can cause in any job."""
+    caplog.set_level(logging.WARNING, "tpuprof_hooks")
+
+    def read(incidents=False):
+        messages = [r.getMessage() for r in caplog.records if r.name == "tpuprof_hooks"]
+        return [m for m in messages if incidents or not m.startswith("tpuprof: step ")]
+
+    return read
+
+
+@pytest.fixture
+def spans():
+    """A real SDK provider, with its finished spans in `named(name)`."""
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    provider.all = exporter.get_finished_spans
+    provider.named = lambda name: [span for span in provider.all() if span.name == name]
+    return provider
+
+
+@pytest.fixture
+def meters():
+    """A real SDK provider, with its metrics by name in `read()`."""
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+    reader = InMemoryMetricReader()
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+
+    def read():
+        data = reader.get_metrics_data()
+        scopes = [s for r in (data.resource_metrics if data else ()) for s in r.scope_metrics]
+        return {metric.name: metric for scope in scopes for metric in scope.metrics}
+
+    provider.read = read
+    return provider
