@@ -97,11 +97,17 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if run := self._run:
+            number, count = (self._first or 0) + batch, self._per_call
+            if count > 1:
+                if self._epoch_steps and 0 < self._epoch_steps - batch < count:
+                    count = self._epoch_steps - batch
+                # The call before may have been the epoch's last, and not have reached the
+                # window's end. Asking waits for the device, but so does ending the window.
+                if run.would_end_window(number) and -count < self._ran_since(batch) < 0:
+                    self._end_epoch(run)
+                    return
             self._batch = batch
-            count = self._per_call
-            if count > 1 and self._epoch_steps and 0 < self._epoch_steps - batch < count:
-                count = self._epoch_steps - batch
-            run.begin_steps((self._first or 0) + batch, count)
+            run.begin_steps(number, count)
 
     def on_test_begin(self, logs: Any = None) -> None:
         if run := self._run:
@@ -141,11 +147,15 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
         if self._epoch_steps and batch + count >= self._epoch_steps:
             count = self._epoch_steps - batch
         elif not getattr(self._trained, "stop_training", False):
-            before, now = self._iterations, _iterations(self._trained)
-            ran = -1 if before is None or now is None else now - before - batch
-            count = ran if 0 <= ran <= count else 0
+            ran = self._ran_since(batch)
+            count = ran if -count < ran <= count else 0
         self._first = (self._first or 0) + batch + count
         run.end_loop(count)
+
+    def _ran_since(self, batch: int) -> int:
+        """How many steps the optimizer has taken since this batch of the epoch, or 0 if unknown."""
+        before, now = self._iterations, _iterations(self._trained)
+        return 0 if before is None or now is None else now - before - batch
 
     # tf_keras asks these of every callback.
     def _implements_train_batch_hooks(self) -> bool:
@@ -162,8 +172,12 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
 
 
 def _iterations(model: Any) -> int | None:
-    """How many batches the optimizer has seen. On JAX it can be read between epochs only."""
+    """How many batches the optimizer has seen. Reading it waits for the device."""
     with contextlib.suppress(Exception):
+        # On JAX the variables are detached during an epoch, unless a callback asks for them.
+        sync = getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None)
+        if sync:
+            sync()
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         # With gradient accumulation, the public count is of updates.
         raw = getattr(optimizer, "_iterations", None)

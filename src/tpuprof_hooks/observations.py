@@ -13,6 +13,8 @@ Activity = Literal["input", "sync", "compile", "framework", "user"]
 
 # The stat that tells the worker to remove a step mark that turned out to have no batch.
 VOID_STAT = "tpuprof_void"
+# The tiny program with which a fence waits for the device. It is no part of the job.
+FENCE_NAME = "tpuprof_fence"
 
 
 @dataclass(frozen=True)

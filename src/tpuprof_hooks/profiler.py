@@ -1,5 +1,6 @@
 """The front door for hand-written loops."""
 
+import math
 import operator
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,9 @@ from tpuprof_hooks.run import Run
 from tpuprof_hooks.summary import Capture
 
 T = TypeVar("T")
+
+# A generator cannot tell `break` from an exception, but an exception reaches the block at once.
+_UNWINDING_S = 0.1
 
 
 def capture(**options: Unpack[Keywords]) -> "Profiler":
@@ -39,6 +43,7 @@ class Profiler:
         self.captures: list[Capture] = []
         self._run: Run | None = None
         self._depth = 0
+        self._left_loop = -math.inf
         self._next_number = 0
         self._step = _Step(self)
 
@@ -70,6 +75,8 @@ class Profiler:
         self._run = None
         if kind is None and run.progress.in_step:
             run.end_loop()
+        elif kind and monotonic() - self._left_loop < _UNWINDING_S:
+            run.cut_last_step()
         run.close(f"{kind.__name__} ended it early." if kind else None)
 
     def iterate(self, loader: Iterable[T], start: SupportsIndex | None = None) -> Iterator[T]:
@@ -118,6 +125,9 @@ class Profiler:
                 self._next_number += 1
                 yield item
                 del item  # Or two batches would be alive while the next one loads.
+        except GeneratorExit:
+            self._left_loop = monotonic()
+            raise
         finally:
             self._step.nested = False
             if self._run is run:

@@ -90,6 +90,7 @@ class Run:
     def start_block(self) -> None:
         with self.console.guard("start the profiler"):
             self._director.start_block()
+            COMPILES.hook()  # That may have imported the framework.
             self._guard_termination()
 
     def begin_loop(self, frame: FrameType | None) -> None:
@@ -107,6 +108,10 @@ class Run:
         if previous := progress.current:
             progress.finished.append((previous, now, at_edge))
         progress.current = (number, count, now)
+
+    def would_end_window(self, number: int) -> bool:
+        window = (recording := self._director.recording) and recording.plan.window
+        return bool(window and number > window.last)
 
     def end_body(self) -> None:
         """The step's own code is done. The step lasts on if another one follows."""
@@ -132,12 +137,17 @@ class Run:
         with self.console.guard("end a capture"):
             self._director.on_loop_end(count)
         count = said if count is None else count
-        if count:
+        if count > 0:
             at_edge = before != self._director.is_recording
             progress.finished.append(((number, count, start), monotonic(), at_edge))
         if count or number != self.job.first_step:
             progress.reached = number + count - 1
         progress.current = None
+
+    def cut_last_step(self) -> None:
+        """It looked finished, but an exception ended it."""
+        if recording := self._director.recording:
+            recording.marks.last_end_ns = None
 
     def pause(self) -> None:
         """What the host does until `resume` is not the steps' fault."""

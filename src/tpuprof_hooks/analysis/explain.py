@@ -8,6 +8,7 @@ import numpy as np
 from tpuprof_hooks.analysis import totals
 from tpuprof_hooks.analysis.activity import Timed
 from tpuprof_hooks.analysis.findings import diagnose
+from tpuprof_hooks.analysis.findings.loader import loader_source
 from tpuprof_hooks.analysis.intervals import PS_PER_S, Intervals
 from tpuprof_hooks.analysis.profile import Profile
 from tpuprof_hooks.analysis.timeline import Timeline
@@ -98,8 +99,9 @@ def _intervals(timeline: Timeline) -> dict[int, tuple[Interval, ...]]:
     waits = host.timed_input
     exposed = timeline.exposed(waits)
     felt_s = exposed.seconds_before(waits.end) - exposed.seconds_before(waits.start)
+    loader, _ = loader_source(timeline, exposed)
     for start, end in waits.where(felt_s >= _SHORTEST_WAIT_S):
-        add("input", Timed(start, end))
+        add("input", Timed(start, end, source=loader))
     for event in host.compiles:
         add("compile", event)
     for event in host.collections:

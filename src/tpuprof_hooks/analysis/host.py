@@ -8,7 +8,7 @@ import numpy as np
 
 from tpuprof_hooks.analysis.intervals import Intervals, Ints, Mask, groups, outermost
 from tpuprof_hooks.analysis.xspace import Events, Plane
-from tpuprof_hooks.observations import VOID_STAT
+from tpuprof_hooks.observations import FENCE_NAME, VOID_STAT
 
 STATS = (
     *("step_num", VOID_STAT, "tf_function_call", "id"),
@@ -22,6 +22,7 @@ _COMPILE = re.compile(
 )
 _INPUT_WAIT = re.compile(r"IteratorGetNext\w*::DoCompute|MultiDeviceIteratorGetNextFromShard.*")
 _SYNC = re.compile(r"np\.asarray\(jax\.Array\)|.*BlockHostUntilReady.*")
+_IGNORED = re.compile(rf"end: |ThreadpoolListener::|PjitFunction\((jit\()?{FENCE_NAME}")
 _ALLOCATOR = re.compile(r"GPU_(\d{1,4})_.*")
 
 
@@ -52,9 +53,7 @@ class HostTrace:
     def __init__(self, plane: Plane, events: Events) -> None:
         self._plane = plane
         # Ops are most of the rows, and nothing here needs them.
-        other = plane.named(lambda name: not name.startswith(("end: ", "ThreadpoolListener::")))[
-            events.name
-        ]
+        other = plane.named(lambda name: not _IGNORED.match(name))[events.name]
         self._events = events = events[other & ~events.has("hlo_module")]
         marks = events[events.has("step_num") & ~events.has(VOID_STAT)]
         calls = events[

@@ -13,7 +13,7 @@ from tpuprof_hooks.analysis.intervals import Intervals
 from tpuprof_hooks.analysis.work import DeviceWork, OpInfo, OpTable
 from tpuprof_hooks.analysis.xspace import Progress, Space
 from tpuprof_hooks.errors import CaptureError
-from tpuprof_hooks.observations import Observations
+from tpuprof_hooks.observations import FENCE_NAME, Observations
 from tpuprof_hooks.wire.xplane_pb2 import XSpace
 
 _LAUNCH = re.compile(r"(cu|cuda|hip)\w*Launch\w*|.*(Tpu|Gpu)\w*Executable::Execute.*|tpu::System.*")
@@ -48,18 +48,20 @@ def read_profile(proto: XSpace, progress: Progress | None = None) -> Profile:
     seen = observation_plane.decode(proto)
     table = OpTable(read_programs(space))
     events = space.host.events((*cpu.STATS, *host.STATS), names=cpu.is_read, progress=progress)
-    planes = accelerator_planes(space)
-    devices = [work for plane in planes if len((work := read_accelerator(plane, table)).op)]
     trace = host.HostTrace(space.host, events)
-    devices = _without_autotuning(devices, table.ops, trace)
+    recorded = [read_accelerator(plane, table) for plane in accelerator_planes(space)]
+    devices = _job_work(recorded, table.ops, trace.compiles())
     missing = False
     if not devices:
         # On Keras with JAX, TensorFlow's ops only feed data.
-        devices = cpu.read_cpus(space.host, events, table, not seen or seen.framework != "jax")
+        cpus = cpu.read_cpus(space.host, events, table, not seen or seen.framework != "jax")
+        devices = _job_work(cpus, table.ops, [])
         missing = bool(space.host.named(_LAUNCH.fullmatch).any())
         if seen:
+            # If our fence's op is there, the tracer works and the job was idle.
             expected = any(device.platform != "cpu" for device in seen.devices)
-            missing = expected and (missing or bool(seen.steps))
+            works = any(len(work.op) for work in recorded)
+            missing = expected and not works and (missing or bool(seen.steps))
         if missing:
             devices = []
 
@@ -76,15 +78,17 @@ def read_profile(proto: XSpace, progress: Progress | None = None) -> Profile:
     return Profile(space, seen, origin_ns, start, end, programs, table.ops, devices, trace, missing)
 
 
-def _without_autotuning(
-    devices: list[DeviceWork], ops: list[OpInfo], trace: host.HostTrace
+def _job_work(
+    devices: list[DeviceWork], ops: list[OpInfo], compiles: list[host.Compile]
 ) -> list[DeviceWork]:
-    """The GPU compiler tries kernels out. They belong to no program, and are compile time."""
-    if not devices or not (compiles := trace.compiles()):
-        return devices
+    """Without our fence's op, and without the kernels that a GPU's compiler tries out."""
     compiling = Intervals.of([c.start for c in compiles], [c.end for c in compiles])
     stray = np.array([op.program_id is None for op in ops], bool)
-    kept = (work.where(~(stray[work.op] & compiling.contains(work.start))) for work in devices)
+    fence = np.array([op.program == f"jit_{FENCE_NAME}" for op in ops], bool)
+    kept = (
+        work.where(~(fence[work.op] | (stray[work.op] & compiling.contains(work.start))))
+        for work in devices
+    )
     return [work for work in kept if len(work.op)]
 
 

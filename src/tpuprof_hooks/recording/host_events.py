@@ -14,8 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tpuprof_hooks.observations import HostEvent
-from tpuprof_hooks.recording.jax_backend import FENCE_NAME
+from tpuprof_hooks.observations import FENCE_NAME, HostEvent
 from tpuprof_hooks.recording.stacks import StackReader
 
 _SHORTEST_COLLECTION_NS = 500_000

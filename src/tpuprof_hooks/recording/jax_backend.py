@@ -10,10 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tpuprof_hooks.observations import DeviceInfo
+from tpuprof_hooks.observations import FENCE_NAME, DeviceInfo
 from tpuprof_hooks.recording.backend import Levels, exported_file
-
-FENCE_NAME = "tpuprof_fence"
 
 
 def is_initialised() -> bool:
@@ -145,8 +143,9 @@ def _tiny_program() -> Callable[[], Any]:
     """Compiled ahead of time for one local device: no collective, and no later compile."""
     jax = sys.modules["jax"]
 
-    def tpuprof_fence(value: Any) -> Any:
+    def identity(value: Any) -> Any:
         return value
 
+    identity.__name__ = FENCE_NAME
     value = jax.device_put(False, jax.local_devices()[0])
-    return functools.partial(jax.jit(tpuprof_fence).lower(value).compile(), value)
+    return functools.partial(jax.jit(identity).lower(value).compile(), value)

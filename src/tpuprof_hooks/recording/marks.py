@@ -34,11 +34,14 @@ class StepMarks:
         self.last_end_ns = time.time_ns()
 
     def correct(self, count: int) -> None:
-        """The latest call ran `count` steps after all. With 0, its batch never came."""
+        """The latest call ran `count` steps after all.
+
+        With 0 its batch never came, and with less the call before was short by that much too.
+        """
         if not self._begun:
             return
         number, _, start_ns = self._begun.pop()
-        if count:
+        if count > 0:
             self._begun.append((number, count, start_ns))
             self.end()
             return
@@ -46,6 +49,9 @@ class StepMarks:
             self._annotation.set_metadata(**{VOID_STAT: 1})
         self.close_annotation()
         self.last_end_ns = start_ns
+        if count and self._begun:
+            number, said, start_ns = self._begun.pop()
+            self._begun.append((number, max(said + count, 1), start_ns))
 
     def close_annotation(self) -> None:
         """An annotation that is still open when recording stops is lost."""

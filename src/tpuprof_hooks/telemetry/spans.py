@@ -18,6 +18,8 @@ _LONGEST_TEXT = 32_000
 
 Attributes = dict[str, Any]
 
+_OWN = {"tpuprof.message": "The profiler's own work, in the background. Training went on."}
+
 
 @dataclass(frozen=True)
 class Incident:
@@ -101,7 +103,7 @@ def write_capture(
     for step, with_intervals in steps.items():
         _write_step(tracer, inside, step, summary, with_intervals)
     for name, (first, last) in phases.items():
-        tracer.start_span(f"tpuprof.{name}", inside, start_time=first).end(last)
+        tracer.start_span(f"tpuprof.{name}", inside, attributes=_OWN, start_time=first).end(last)
     root.end(max(last for _, last in phases.values()))
 
 
@@ -150,8 +152,9 @@ def _write_step(
 def _capture_attributes(capture: Capture) -> Attributes:
     summary = capture.summary
     ops = summary.ops[:_TOP_OPS]
+    warnings = [finding.message for finding in summary.findings if finding.severity == "warning"]
     return {
-        "tpuprof.message": headline(summary),
+        "tpuprof.message": " ".join([f"{headline(summary)}.", *warnings[:1]]),
         "tpuprof.session.id": summary.session_id,
         "tpuprof.rank": summary.rank,
         "tpuprof.capture.trigger": summary.trigger,

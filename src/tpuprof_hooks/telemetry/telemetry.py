@@ -147,8 +147,8 @@ class Telemetry:
             "process.pid": os.getpid(),
         }
         for signal, provider in self._providers.items():
-            if provider is None and private.exporter_names(signal):
-                with self._console.guard("set up OpenTelemetry"):
+            if provider is None and (names := private.exporter_names(signal)):
+                with self._console.guard(f"set up OpenTelemetry's {', '.join(names)} exporter"):
                     self._providers[signal] = private.provider(signal, resource, self.warn_unsent)
         # Without a provider, this tracer follows a global one that is set later.
         self._tracer = trace.get_tracer(SCOPE, __version__, self._providers["traces"])

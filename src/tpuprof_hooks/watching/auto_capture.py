@@ -50,15 +50,18 @@ class AutoCapture:
             self._asked = plan.reply
         self._detector.reset()
 
+    def forget(self) -> None:
+        self._detector.reset()
+
     def _confirm(self, slowdown: Slowdown, ahead_s: float) -> bool:
         """A host that has been running ahead all along seems to slow when the queue fills.
 
         The capture's opening fence tells: the queue then holds all the time that seemed saved.
         """
-        began = time.monotonic()
-        wait_for_arrays(lambda: time.monotonic() - began < self._options.max_duration_secs)
+        began = self._clock()
+        wait_for_arrays(lambda: self._clock() - began < self._options.max_duration_secs)
         saved_s = (slowdown.now_s - slowdown.before_s) * slowdown.baseline_steps + ahead_s
-        if time.monotonic() - began >= 0.75 * saved_s:
+        if self._clock() - began >= 0.75 * saved_s:
             return False
         self._taken += 1
         self._not_before = self._clock() + self._options.slowdown_cooldown_secs

@@ -4,12 +4,15 @@ Under asynchronous dispatch the host runs ahead in quick steps, and pays later: 
 step when it reads a value, or by moving at the device's pace once the queue is full.
 """
 
+import math
 import statistics
 from collections.abc import Sequence
 
 # JAX lets about this many programs wait on a device.
 QUEUE_DEPTH = 32
-_QUICK = 0.8
+_QUICK, _LONG = 0.8, 1.5
+# Quick steps that gained this many steps' time, and then stopped gaining, have filled the queue.
+_FULL = QUEUE_DEPTH / 2, QUEUE_DEPTH * 1.5
 _LONGEST_RUN = 256
 _SMOOTHING = 1 / 32
 
@@ -29,35 +32,37 @@ class Pace:
         """How long reading a device value could take now, with nothing wrong."""
         return max(self.ahead_s + len(self._quick) * self.usual_s, QUEUE_DEPTH * self.usual_s)
 
-    def add(self, seconds: float) -> list[float]:
-        usual = self.usual_s
+    def add(self, seconds: float, waited: bool = False) -> list[float]:
+        """`waited` says that the host was seen waiting for the device in this step."""
+        usual, quick = self.usual_s, self._quick
+        count = len(quick) + 1
+        owed = count * usual - sum(quick) - seconds
         if seconds < _QUICK * usual:
-            self._quick.append(seconds)
-            if len(self._quick) < _LONGEST_RUN:
+            quick.append(seconds)
+            if count < _LONGEST_RUN:
                 return []
-            settled, self._quick = self._quick, []  # The job has become faster.
-        elif self._ran_ahead():
-            count = len(self._quick) + 1
-            mean = (sum(self._quick) + seconds) / count
-            self._quick = []
-            owed = count * (usual - mean)
-            if mean < _QUICK * usual and self.ahead_s + owed <= 2 * QUEUE_DEPTH * usual:
-                self.ahead_s += owed  # The queue has filled up.
-                mean = usual
-            settled = [mean] * count
+            settled = quick  # The job has become faster.
+        elif self._ran_ahead() and seconds > _LONG * usual and owed < _FULL[0] * usual:
+            settled = [usual - owed / count] * count
+        elif self._ran_ahead() and _FULL[0] * usual <= owed <= _FULL[1] * usual - self.ahead_s:
+            self.ahead_s += owed
+            settled = [usual] * count
         else:
-            repaid = min(self.ahead_s, seconds - usual) if seconds > 2 * usual else 0.0
+            repaid = min(self.ahead_s, seconds - usual) if seconds > _LONG * usual else 0.0
             self.ahead_s -= repaid
-            settled, self._quick = [*self._quick, seconds - repaid], []
+            settled = [*quick, seconds - repaid]
+        self._quick = []
+        # One slow step is a blip, unless it is the device's time for the steps before.
+        most = math.inf if waited or len(settled) > 1 else _LONG * usual
         for time in settled:
-            self.usual_s += (time - self.usual_s) * _SMOOTHING
+            self.usual_s += (min(time, most) - self.usual_s) * _SMOOTHING
         return settled
 
     def interrupt(self) -> list[float]:
         """Something else held the host up, and the device caught up unseen meanwhile."""
-        settled = [self.usual_s] * len(self._quick) if self._ran_ahead() else self._quick
-        self._quick, self.ahead_s = [], 0.0
-        return settled
+        quick, self._quick, self.ahead_s = self._quick, [], 0.0
+        dispatch_only = len(quick) <= _FULL[1] and max(quick, default=0) < self.usual_s / 2
+        return [self.usual_s] * len(quick) if dispatch_only else quick
 
     def _ran_ahead(self) -> bool:
         """A few slightly quick steps are only noise."""

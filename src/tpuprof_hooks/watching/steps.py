@@ -17,6 +17,7 @@ _STALL_S, _STALL_STEPS = 0.15, 2
 _FIRST_CALLS = QUEUE_DEPTH + 16
 _FEWEST_CALLS, _LONG_CALL_S = 8, 0.1
 _WARM_UP_CALLS = 2
+_DRAIN_STEPS = 8
 
 
 @dataclass
@@ -56,6 +57,7 @@ class StepJudge:
         self._telemetry = telemetry
         self._auto = auto
         self.calls = 0
+        self._drained = False
         self.pace: Pace | None = None
         self._first: list[Finished] = []
         self._unsettled: deque[Finished] = deque()
@@ -116,8 +118,13 @@ class StepJudge:
                 lost -= pace.expected_wait_s * call.count
             if lost >= max(_STALL_S, _STALL_STEPS * usual):
                 return self._stalled(call, lost, pace)
+        waited = _waits_for_device(call)
+        if self._auto and waited and seconds > _DRAIN_STEPS * usual and not self._drained:
+            # The baseline so far may be the host's pace, with the device falling behind.
+            self._drained = True
+            self._auto.forget()
         self._unsettled.append(call)
-        return self._settle(pace.add(seconds / call.count))
+        return self._settle(pace.add(seconds / call.count, waited))
 
     def _stalled(self, call: Finished, lost: float, pace: Pace) -> None:
         evidence = call.evidence or Evidence()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tpuprof_hooks.analysis.findings.judge import Judge
 from tpuprof_hooks.analysis.intervals import Intervals
+from tpuprof_hooks.analysis.timeline import Timeline
 from tpuprof_hooks.summary import Finding, Source
 
 _ADVICE = "Prefetch batches in the background, or load them in parallel."
@@ -23,7 +24,7 @@ def input_bound(judge: Judge) -> Iterator[Finding]:
     if not judge.matters(lost):
         return
     waits = judge.timeline.exposed(judge.host.input)
-    source, is_loader = _source(judge, waits)
+    source, is_loader = loader_source(judge.timeline, waits)
     what = f"waiting for {source}" if is_loader else "waiting for data"
     advice = _ADVICE
     if stage := _slow_stage(judge, waits):
@@ -35,12 +36,12 @@ def input_bound(judge: Judge) -> Iterator[Finding]:
     yield judge.finding("input_bound", lost, what, advice, source)
 
 
-def _source(judge: Judge, waits: Intervals) -> tuple[Source | None, bool]:
+def loader_source(timeline: Timeline, waits: Intervals) -> tuple[Source | None, bool]:
     """The best line to show, and whether it is the loader's own rather than the loop's."""
-    seen = judge.timeline.profile.observations
+    seen = timeline.profile.observations
     if seen is None:
         return None, False
-    places = [place for place in judge.host.places_in(waits) if place.source]
+    places = [place for place in timeline.host.places_in(waits) if place.source]
     if places and not places[0].in_loop and not places[0].waits_for_thread:
         return places[0].source, True
     if loader := seen.samples.loader or seen.hints.loader:

@@ -1,0 +1,70 @@
+PYTHON ?= python3
+UV = .venv/bin/uv
+PYTEST = -m pytest -q -n 2 --dist loadfile
+EVERYTHING = -e '.[jax,keras,tensorflow,otlp,xprof]' --group test --group peers
+# What `make test-versions` runs on each set. The default is everything.
+TESTS ?= tests
+KERAS_TESTS ?= tests/keras
+
+.PHONY: demo test lint protos peers test-versions test-install bench
+
+demo: .venv/demo
+	.venv/bin/python examples/jax/demo.py
+
+# Keras picks its backend once per process, so its tests run twice.
+test: .venv/all
+	KERAS_BACKEND=jax .venv/bin/python $(PYTEST) tests
+	KERAS_BACKEND=tensorflow .venv/bin/python $(PYTEST) tests/keras
+
+lint: .venv/all
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/python protos/generate.py --check
+
+protos: .venv/all
+	.venv/bin/python protos/generate.py
+
+peers:
+	bash .ci/install-peers
+
+test-versions: .venv-oldest/all .venv-newest/all
+	set -e; for set in oldest newest; do \
+	  $(UV) pip list -q --python .venv-$$set/bin/python | grep -E '^(jax|keras|tensorflow|protobuf|grpcio) '; \
+	  KERAS_BACKEND=jax .venv-$$set/bin/python $(PYTEST) $(TESTS); \
+	  KERAS_BACKEND=tensorflow .venv-$$set/bin/python $(PYTEST) $(KERAS_TESTS); \
+	done
+
+test-install: $(UV)
+	bash .ci/check-install
+
+bench: .venv/all
+	.venv/bin/python benchmarks/cost.py
+	.venv/bin/python benchmarks/hosts.py
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+$(UV): | .venv/bin/python
+	.venv/bin/python -m pip install -q uv
+
+.venv/demo: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install -q -e '.[jax]'
+	touch $@
+
+.venv/all: pyproject.toml | $(UV)
+	$(UV) pip install -q --python .venv/bin/python $(EVERYTHING) --group lint
+	touch $@
+
+# The lowest versions that pyproject.toml allows.
+.venv-oldest/all: pyproject.toml | $(UV)
+	$(UV) venv -q --clear --python .venv/bin/python .venv-oldest
+	$(UV) pip install -q --python .venv-oldest/bin/python --resolution lowest-direct \
+	  -e '.[jax,keras,tensorflow]' 'tf_keras>=2.19'
+	$(UV) pip install -q --python .venv-oldest/bin/python --group test
+	touch $@
+
+.venv-newest/all: pyproject.toml | $(UV)
+	$(UV) venv -q --clear --python "$$(bash .ci/newest-python)" .venv-newest
+	$(UV) pip install -q --python .venv-newest/bin/python $(EVERYTHING)
+	touch $@

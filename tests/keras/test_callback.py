@@ -1,0 +1,218 @@
+"""The callback in real `fit` calls. `make test` runs this folder on each backend."""
+
+import copy
+import importlib
+import inspect
+import sys
+import time
+
+import keras as keras3
+import numpy as np
+import pytest
+
+from tpuprof_hooks import OptionError, TPUProfileCallback
+
+from support import xprof
+from support.processes import eventually
+from support.training import numbers
+
+ON_JAX = keras3.backend.backend() == "jax"
+FLAVOURS = ["keras"] if ON_JAX else ["keras", "tf_keras"]
+
+
+@pytest.fixture(params=FLAVOURS)
+def keras(request):
+    return pytest.importorskip(request.param)
+
+
+def build(keras, **compile_options):
+    layers = [keras.layers.Dense(8, name="hidden"), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile("sgd", "mse", **compile_options)
+    return model
+
+
+def data(batches, known_length=True):
+    tf = pytest.importorskip("tensorflow")
+    arrays = np.ones((batches * 2, 4), "f"), np.ones((batches * 2, 1), "f")
+    dataset = tf.data.Dataset.from_tensor_slices(arrays).batch(2)
+    return dataset if known_length else dataset.filter(lambda x, y: True)
+
+
+def fit(model, dataset, steps, *others, **arguments):
+    profiler = TPUProfileCallback(steps=steps)
+    model.fit(dataset, callbacks=[*others, profiler], verbose=0, shuffle=False, **arguments)
+    return profiler
+
+
+def span(first, last):
+    return list(range(first, last + 1))
+
+
+def test_steps_count_across_epochs_and_validation(keras, warnings_of_ours):
+    windows = [(3, 7), (9, 9), (10, 11)]
+    profiler = fit(build(keras), data(5), windows, epochs=3, validation_data=data(2))
+    assert numbers(profiler) == [span(3, 7), [9], [10, 11]]
+    across, last_of_epoch, _ = (capture.summary for capture in profiler.captures)
+    assert [step.paused_s > 0.001 for step in across.steps] == [False, True, False, False, False]
+    assert last_of_epoch.steps[0].paused_s == 0
+    assert {op.count for op in last_of_epoch.ops if op.scope and "hidden" in op.scope} == {1}
+    assert {5, 6} <= {
+        int(row["stepnum"].split()[-1]) for row in xprof.steps(profiler.captures[0].path)
+    }
+    assert warnings_of_ours() == []
+
+
+def test_a_dataset_of_unknown_length_has_no_extra_step(keras, warnings_of_ours):
+    windows = [(3, 6), (10, 11), (15, 16)]
+    profiler = fit(build(keras), data(5, known_length=False), windows, epochs=3)
+    assert numbers(profiler) == [span(3, 6), [10, 11]]
+    assert warnings_of_ours() == ["tpuprof: never reached steps 15-16: training ended at step 14."]
+    shown = [row["stepnum"] for row in xprof.steps(profiler.captures[0].path)]
+    assert len(shown) == len(set(shown))
+
+
+@pytest.mark.parametrize("known_length", [True, False])
+def test_steps_per_execution_reports_the_true_range(keras, known_length):
+    model = build(keras, steps_per_execution=16)
+    profiler = fit(model, data(40, known_length), [(20, 22), (39, 41), (75, 85)], epochs=3)
+    assert numbers(profiler) == [span(16, 31), span(32, 55), span(72, 95)]
+    assert [step.averaged_over for step in profiler.captures[1].summary.steps[7:9]] == [8, 16]
+
+
+def test_early_stopping_keeps_the_steps_that_ran(keras, warnings_of_ours):
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.stop_training = batch == 4
+
+    assert numbers(fit(build(keras), data(9, known_length=False), (3, 7), Stop())) == [[3, 4]]
+    assert warnings_of_ours() == ["tpuprof: training ended at step 4, inside steps 3-7."]
+
+
+def failing_at(keras, wanted_epoch, wanted_batch):
+    class Fail(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.epoch = epoch
+
+        def on_train_batch_begin(self, batch, logs=None):
+            if (self.epoch, batch) == (wanted_epoch, wanted_batch):
+                raise InterruptedError
+
+    return Fail()
+
+
+def test_a_resume_goes_on_from_the_restored_step(keras):
+    with pytest.raises(InterruptedError):
+        fit(
+            build(keras),
+            data(5),
+            [],
+            keras.callbacks.BackupAndRestore("backup"),
+            failing_at(keras, 2, 1),
+            epochs=4,
+        )
+    profiler = fit(
+        build(keras), data(5), (8, 12), keras.callbacks.BackupAndRestore("backup"), epochs=4
+    )
+    assert numbers(profiler) == [[10, 11, 12]]
+
+
+def test_initial_epoch_and_a_further_fit(keras):
+    model = build(keras)
+    assert numbers(fit(model, data(5), (9, 11), initial_epoch=2, epochs=3)) == [[10, 11]]
+    assert numbers(fit(model, data(5), (0, 1))) == [[0, 1]]
+
+
+def test_a_second_fit_captures_after_the_first_raised_in_a_window(keras):
+    model, first = build(keras), TPUProfileCallback(steps=(1, 8))
+    with pytest.raises(InterruptedError):
+        model.fit(data(9), callbacks=[failing_at(keras, 0, 5), first], verbose=0)
+    assert numbers(fit(model, data(9), (1, 2))) == [[1, 2]]
+    assert numbers(first)[0][:3] == [1, 2, 3]
+
+
+def test_a_fit_that_raised_is_noticed_without_another(keras):
+    profiler = TPUProfileCallback(steps=(1, 8))
+    with pytest.raises(InterruptedError):
+        build(keras).fit(data(9), callbacks=[failing_at(keras, 0, 5), profiler], verbose=0)
+    eventually(lambda: profiler.captures)
+    assert any("exception" in f.message for f in profiler.captures[0].summary.findings)
+
+
+def test_a_callback_that_evaluates_does_not_end_the_epoch(keras):
+    class Evaluate(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 3:
+                build(keras).evaluate(data(2), callbacks=[profiler], verbose=0)
+
+    profiler = TPUProfileCallback(steps=(2, 7))
+    build(keras).fit(data(5), callbacks=[Evaluate(), profiler], epochs=2, verbose=0)
+    assert numbers(profiler) == [span(2, 7)]
+
+
+def test_it_forces_no_sync(keras, monkeypatch):
+    profiler = TPUProfileCallback(steps=[])
+    callbacks = keras.callbacks.CallbackList([profiler])
+    if keras is keras3:
+        assert callbacks._async_train
+        monkeypatch.setattr(
+            type(profiler), "model", property(lambda _: pytest.fail("it read model"))
+        )
+    else:
+        assert callbacks._batch_hooks_support_tf_logs
+    build(keras).fit(data(3), callbacks=[profiler], verbose=0)
+
+
+def test_the_layer_is_the_scope_under_jit_compile(keras):
+    if ON_JAX and "named_scope" not in inspect.getsource(keras3.name_scope.__mro__[1]):
+        pytest.skip("this Keras does not pass its layers' names to JAX")
+    summary = fit(build(keras, jit_compile=True), data(5), (2, 3)).captures[0].summary
+    assert any("hidden" in scope.name for scope in summary.scopes)
+
+
+def test_it_serves_while_fit_runs(keras):
+    from tpuprof_hooks import Client
+
+    class Ask(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            with Client(profiler.address) as job:
+                self.status = job.status()
+
+    profiler, ask = TPUProfileCallback(), Ask()
+    build(keras).fit(data(5), callbacks=[ask, profiler], verbose=0)
+    assert (ask.status.step, profiler.address, profiler.captures) == (4, None, [])
+
+
+def test_tf_data_is_in_the_capture_and_its_slow_stage_is_named(keras):
+    tf = importlib.import_module("tensorflow")
+
+    def slow(x, y):
+        waited = tf.numpy_function(lambda x: time.sleep(0.05) or x, [x], tf.float32)
+        return tf.ensure_shape(waited, x.shape), y
+
+    (capture,) = fit(build(keras), data(10).map(slow).prefetch(1), (4, 8)).captures
+    finding = capture.summary.findings[0]
+    assert (finding.kind, "Map" in finding.message) == ("input_bound", True)
+    assert 1 <= len(xprof.steps(capture.path)) <= 5
+
+
+def test_the_summary_starts_on_a_line_of_its_own_beside_the_progress_bar(keras, capsys):
+    class Wait(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            eventually(lambda: profiler.captures)
+            time.sleep(0.1)
+
+    profiler = TPUProfileCallback(steps=1)
+    build(keras).fit(data(5), callbacks=[Wait(), profiler], verbose=1)
+    assert "\ntpuprof: step 1 took" in capsys.readouterr().err
+
+
+def test_it_can_be_copied_as_tuners_do():
+    assert copy.deepcopy(TPUProfileCallback(steps=3)).captures == []
+
+
+def test_another_backend_gets_a_clear_error(monkeypatch):
+    monkeypatch.setattr(keras3.backend, "backend", lambda: "torch")
+    monkeypatch.delitem(sys.modules, "tf_keras", raising=False)
+    with pytest.raises(OptionError, match=r"'torch'.*KERAS_BACKEND"):
+        TPUProfileCallback()

@@ -1,0 +1,54 @@
+"""`capture()` around hand-written TensorFlow loops, in a process where JAX is not running."""
+
+import json
+
+import keras
+import pytest
+
+from support.processes import python, script
+
+pytestmark = pytest.mark.skipif(
+    keras.backend.backend() != "tensorflow", reason="it runs with the TensorFlow backend's tests"
+)
+
+
+def test_hand_written_loops_and_other_profilers():
+    job = script("""
+        import json, sys, keras, numpy as np, tensorflow as tf, tpuprof_hooks
+
+        def report(profiler):
+            print(json.dumps([capture.summary.to_dict() for capture in profiler.captures]))
+
+        with tpuprof_hooks.capture() as profiler:  # Before TensorFlow has started.
+            weights = tf.Variable(tf.eye(64))
+            step = tf.function(lambda: weights.assign_sub(0.01 * tf.tanh(weights @ weights)))
+            for _ in range(5):
+                step()
+        report(profiler)
+
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        model.compile("sgd", "mse")
+        with tpuprof_hooks.capture(steps=(2, 4)) as profiler:
+            for _ in profiler.iterate(range(7)):
+                model.train_on_batch(np.ones((8, 4)), np.ones((8, 2)))
+        report(profiler)
+
+        profiler = tpuprof_hooks.TPUProfileCallback(steps=(1, 6))
+        board = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: {
+            4: lambda: tf.profiler.experimental.start("theirs"),
+            6: tf.profiler.experimental.stop,
+        }.get(batch, int)())
+        model.fit(np.ones((9, 4)), np.ones((9, 2)), 1, callbacks=[board, profiler], verbose=0)
+        report(profiler)
+        print(json.dumps(tpuprof_hooks.summarize("theirs").to_dict()))
+        assert not getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
+    """)
+    done = python(job)
+    (block,), (window,), (cut,), theirs = map(json.loads, done.stdout.splitlines())
+    assert (len(block["steps"]), block["steps_inferred"]) == (5, True)
+    assert [op["count"] for op in block["ops"] if op["category"] == "MatMul"] == [5]
+    assert [step["number"] for step in window["steps"]] == [2, 3, 4]
+    assert window["ops"]
+    assert [step["number"] for step in cut["steps"]] == [1, 2]
+    assert (theirs["trigger"], bool(theirs["ops"])) == (None, True)
+    assert done.stderr.count("another profiler started") == 1

@@ -1,0 +1,68 @@
+"""What the standard OTEL_* variables do, each in a process of its own."""
+
+import socket
+import time
+
+import pytest
+
+from support.processes import free_port, python, script
+
+JOB = """
+    import time
+    from support.training import train
+
+    train(6, steps=(2, 4), on_capture=lambda _: print("captured", time.time()))
+    from opentelemetry import metrics, trace
+    assert "Proxy" in repr(trace.get_tracer_provider()) and "Proxy" in repr(metrics.get_meter_provider())
+"""
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_an_endpoint_alone_is_enough(protocol):
+    pytest.importorskip("opentelemetry.exporter.otlp.proto.grpc")
+    from support import otlp
+
+    with getattr(otlp, f"{protocol}_receiver")() as received:
+        more = {"OTEL_SERVICE_NAME": "mine"} if protocol == "http" else {}
+        done = python(script(JOB), OTEL_EXPORTER_OTLP_ENDPOINT=received.endpoint, **more)
+    names = [span.name for span in received.spans]
+    assert (names.count("tpuprof.capture"), names.count("tpuprof.step")) == (1, 3)
+    durations = [m for m in received.metrics if m.name == "tpuprof.step.duration"]
+    assert durations[-1].histogram.data_points[0].count == 6
+    resource = {key: value.string_value for key, value in received.resource.items()}
+    assert resource["service.name"] == ("mine" if more else "job")
+    assert (resource["tpuprof.framework"], resource["tpuprof.accelerator"]) == ("jax", "cpu")
+    assert {"host.name", "tpuprof.rank"} <= resource.keys()
+    assert "telemetry" not in done.stderr
+
+
+@pytest.mark.parametrize("disabled", [False, True])
+def test_the_console_exporter_and_the_off_switch(disabled):
+    out = python(
+        script(JOB), OTEL_TRACES_EXPORTER="console", OTEL_SDK_DISABLED=str(disabled)
+    ).stdout
+    assert "captured" in out
+    assert ('"name": "tpuprof.capture"' in out) != disabled
+
+
+def test_with_nothing_configured_no_exporter_is_even_loaded():
+    check = "\n    import sys; assert not [m for m in sys.modules if 'opentelemetry.exporter' in m]"
+    assert "captured" in python(script(JOB + check)).stdout
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+@pytest.mark.parametrize("collector", ["down", "silent"])
+def test_a_dead_collector_gives_one_warning_and_does_not_hold_up_exit(collector, protocol):
+    pytest.importorskip("opentelemetry.exporter.otlp.proto.grpc")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        port = silent.getsockname()[1] if collector == "silent" else free_port()
+        settings = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "200",
+        }
+        done = python(script(JOB), **settings)
+    # The exporter's own patience is 200 s. benchmarks/cost.py measures the real delay.
+    assert time.time() - float(done.stdout.split()[1]) < 60
+    assert done.stderr.count("telemetry is not reaching its collector") == 1
+    assert "Traceback" not in done.stderr

@@ -1,0 +1,249 @@
+"""`capture()` around real JAX loops."""
+
+import json
+import random
+import sys
+import threading
+import time
+import weakref
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import tpuprof_hooks
+from tpuprof_hooks.delivery import publisher
+
+from support import xprof
+from support.processes import eventually
+from support.training import initial, numbers, train, train_step, warned
+
+
+def test_a_window_gives_its_steps_its_ops_and_its_files(capsys, warnings_of_ours):
+    (capture,) = train(12, steps=(4, 8)).captures
+    summary = capture.summary
+    assert [step.number for step in summary.steps] == [4, 5, 6, 7, 8]
+    assert (summary.trigger, summary.rank, summary.format_version) == ("schedule", 0, 1)
+    assert {op.count for op in summary.ops} == {5}
+    assert summary.scopes[0].name == "encoder"
+    assert any(op.source and op.source.file.endswith("training.py") for op in summary.ops)
+    folder = Path("logs/plugins/profile", summary.session_id).resolve()
+    assert capture.path == folder / f"{summary.host}.xplane.pb"
+    assert len(list(folder.iterdir())) == 2
+    stored = json.loads((folder / f"{summary.host}.summary.json").read_text())
+    assert stored == summary.to_dict() == tpuprof_hooks.summarize("logs").to_dict()
+    assert "tpuprof: steps 4-8 took" in capsys.readouterr().err
+    assert warnings_of_ours() == []
+
+
+def test_xprof_finds_the_steps():
+    (capture,) = train(12, steps=(4, 8)).captures
+    found = {int(row["stepnum"].split()[-1]) for row in xprof.steps(capture.path)}
+    assert {5, 6, 7} <= found <= {4, 5, 6, 7, 8}
+
+
+def test_step_times_are_the_work_s_and_not_the_dispatch_s():
+    weights = initial(700)
+    with tpuprof_hooks.capture(steps=(0, 9)) as profiler:
+        for number in profiler.iterate(range(10)):
+            if number == 0:
+                began = time.perf_counter()
+            weights = train_step(weights)
+        weights.block_until_ready()
+        wall_s = time.perf_counter() - began
+    summary = profiler.captures[0].summary
+    assert summary.step_time_s.mean == pytest.approx(wall_s / 10, rel=0.1)
+    for step in summary.steps:
+        assert step.device_s > 0.001
+        parts = (step.device_s, step.collective_s, step.input_wait_s, step.compile_s, step.paused_s)
+        assert sum(parts) + step.host_s == pytest.approx(step.duration_s)
+    assert summary.devices[0].flop_utilization is None
+
+
+def test_a_block_is_one_capture_even_when_nobody_keeps_the_results():
+    weights = initial(600)
+    with tpuprof_hooks.capture() as profiler:
+        for _ in range(6):
+            train_step(weights)
+    summary = profiler.captures[0].summary
+    assert (summary.trigger, summary.steps_inferred, len(summary.steps)) == ("block", True, 6)
+    assert {op.count for op in summary.ops} == {6}
+
+
+def test_what_was_not_measured_is_null():
+    with tpuprof_hooks.capture() as empty:
+        pass
+    summary = empty.captures[0].summary
+    assert (summary.step_time_s, summary.steps, summary.devices[0].busy_s) == (None, (), None)
+    summary = train(4, steps=(1, 2), host_tracer_level=0).captures[0].summary
+    assert (summary.ops, summary.steps[0].device_s, warned(summary)) == ((), None, [])
+    assert "host_tracer_level is 0" in summary.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"steps": [(1, 2), (3, 3), (10, 11)]}, [[1, 2], [3], [10, 11]]),
+        ({"steps": (1, 2), "every_steps": 5}, [[1, 2], [6, 7], [11]]),
+        ({"steps": 0}, [[0]]),
+        ({"steps": []}, []),
+    ],
+)
+def test_schedules(options, expected):
+    profiler = train(12, session_id="same", **options)
+    assert numbers(profiler) == expected
+    assert len({capture.path for capture in profiler.captures if capture.path.exists()}) == len(
+        expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("start", "expected", "warning"),
+    [
+        (495, [[500, 501, 502]], None),
+        (501, [[501, 502]], None),
+        (503, [], "never reached steps 500-502: training began at step 503."),
+        (0, [], "never reached steps 500-502: training ended at step 9."),
+        (490, [], "never reached steps 500-502: training ended at step 499."),
+        (492, [[500, 501]], "training ended at step 501, inside steps 500-502."),
+    ],
+)
+def test_a_window_before_inside_and_after_the_steps_that_run(
+    start, expected, warning, warnings_of_ours
+):
+    assert numbers(train(10, start, steps=(500, 502))) == expected
+    assert warnings_of_ours() == ([f"tpuprof: {warning}"] if warning else [])
+
+
+def test_steps_count_on_across_loops():
+    weights = initial()
+    with tpuprof_hooks.capture(steps=[(2, 4), (6, 7)]) as profiler:
+        for _ in range(3):
+            for _ in profiler.iterate(range(3)):
+                weights = train_step(weights)
+            time.sleep(0.05)
+    assert numbers(profiler) == [[2, 3, 4], [6, 7]]
+    assert profiler.captures[0].summary.steps[0].paused_s >= 0.045
+    assert len(xprof.steps(profiler.captures[0].path)) <= 3
+
+
+def test_a_jump_past_the_end_closes_the_window():
+    weights = initial()
+    with tpuprof_hooks.capture(steps=(2, 5)) as profiler:
+        for number in (1, 2, 3, 9, 10):
+            with profiler.step(jnp.int32(number)):
+                weights = train_step(weights)
+        eventually(lambda: profiler.captures)
+    assert numbers(profiler) == [[2, 3]]
+
+
+def test_the_gaps_between_step_blocks_count_but_not_what_follows_the_loop():
+    weights = initial()
+    with tpuprof_hooks.capture(steps=(0, 3)) as profiler:
+        for _ in range(4):
+            time.sleep(0.03)
+            with profiler.step():
+                weights = train_step(weights)
+        time.sleep(1)
+    durations = [step.duration_s for step in profiler.captures[0].summary.steps]
+    assert min(durations[:3]) >= 0.03
+    assert durations[3] < 0.5
+
+
+def test_leaving_the_loop_early_keeps_the_steps_so_far():
+    weights = initial()
+    with tpuprof_hooks.capture(steps=(1, 9)) as profiler:
+        for number in profiler.iterate(range(10)):
+            weights = train_step(weights)
+            if number == 3:
+                break
+    assert numbers(profiler) == [[1, 2, 3]]
+
+
+def test_iterate_keeps_no_batch_alive_and_passes_the_loader_s_errors_on():
+    class Batch:
+        pass
+
+    def loader():
+        yield (batch := Batch())
+        alive = weakref.ref(batch)
+        del batch
+        raise KeyError(alive())
+
+    with tpuprof_hooks.capture(steps=[]) as profiler:
+        items = profiler.iterate(loader())
+        next(items)
+        with pytest.raises(KeyError, match="None"):
+            next(items)
+
+
+def test_a_window_without_steps_says_how_to_mark_them(warnings_of_ours):
+    with tpuprof_hooks.capture(steps=3):
+        train_step(initial())
+    assert "profiler.iterate()" in warnings_of_ours()[0]
+
+
+def test_disabled_does_nothing_whatever_the_code_says(monkeypatch):
+    monkeypatch.setenv("TPUPROF_DISABLED", "1")
+    threads = threading.active_count()
+    with tpuprof_hooks.capture(steps=(9, 1)) as profiler:
+        assert list(profiler.iterate("ab")) == ["a", "b"]
+        with profiler.step():
+            assert threading.active_count() <= threads
+    assert (profiler.captures, profiler.address, list(Path().iterdir())) == ([], None, [])
+
+
+def test_the_process_is_left_as_it_was():
+    import gc
+    import signal
+
+    def state():
+        lock = jax._src.profiler._profile_state.lock
+        handler = signal.getsignal(signal.SIGTERM)
+        return sys.getswitchinterval(), handler, list(gc.callbacks), random.getstate(), lock
+
+    before = state()
+    train(6, steps=(1, 3), pause_s=0.005)
+    assert state() == before
+    eventually(lambda: not [t for t in threading.enumerate() if t.name.startswith("tpuprof")])
+
+
+def test_on_capture_is_called_off_the_training_thread():
+    seen = []
+    profiler = train(4, steps=1, on_capture=lambda c: seen.append((c, threading.current_thread())))
+    assert [capture for capture, _ in seen] == profiler.captures
+    assert seen[0][1] is not threading.current_thread()
+
+
+def test_a_long_capture_ends_at_the_stated_limit(warnings_of_ours):
+    profiler = train(40, steps=(0, 39), pause_s=0.02, max_duration_secs=0.3)
+    summary = profiler.captures[0].summary
+    assert len(summary.steps) < 20
+    assert "incomplete_capture" in warned(summary)
+    assert ["max_duration_secs" in warning for warning in warnings_of_ours()] == [True]
+
+
+def test_a_huge_capture_is_saved_but_not_analysed(monkeypatch, warnings_of_ours):
+    monkeypatch.setattr(publisher, "MOST_ANALYSED_BYTES", 1000)
+    (capture,) = train(4, steps=(1, 2)).captures
+    assert "the limit is 1 kB" in capture.summary.findings[0].message
+    assert "saved but not analysed" in warnings_of_ours()[0]
+    assert len(tpuprof_hooks.summarize(capture.path).steps) == 2
+
+
+def test_tools_write_beside_the_capture():
+    options = {"op_profile": {"output_formats": "json,proto"}}
+    (capture,) = train(
+        6, steps=(1, 4), tools="trace_viewer", tool_options=options, max_events=9
+    ).captures
+    host = capture.summary.host
+    assert {name: tool.status for name, tool in capture.summary.tools.items()} == {
+        "trace_viewer": "ok",
+        "op_profile": "ok",
+    }
+    assert capture.summary == tpuprof_hooks.summarize(capture.path)
+    trace = json.loads(capture.path.with_name(f"{host}.trace_viewer.json").read_text())
+    assert sum(event["ph"] == "X" for event in trace["traceEvents"]) == 9
+    assert capture.path.with_name(f"{host}.op_profile.pb").stat().st_size
+    assert "byCategory" in json.loads(capture.path.with_name(f"{host}.op_profile.json").read_text())

@@ -1,0 +1,170 @@
+import gzip
+import json
+import os
+import pty
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+import tpuprof_hooks
+from tpuprof_hooks.cli import main
+
+from support.paths import program
+from support.processes import python, tpuprof
+from support.spaces import new_space, saved, tpu_space
+
+HOSTILE = "<img src=x onerror=document.title='run'>[bold]\x1b[2J"
+
+
+def run(capsys, *arguments):
+    status = main(list(map(str, arguments)))
+    return status, *capsys.readouterr()
+
+
+def test_it_takes_a_file_a_gzip_a_folder_or_a_logdir(capsys):
+    folders = [Path("logs/train/plugins/profile", name) for name in ("b_older", "a_newer")]
+    for age, (folder, steps) in enumerate(zip(folders, (3, 5), strict=True)):
+        folder.mkdir(parents=True)
+        os.utime(saved(tpu_space(steps), folder / "host.xplane.pb"), (age, age))
+    file = folders[1] / "host.xplane.pb"
+    Path("host.xplane.pb.gz").write_bytes(gzip.compress(file.read_bytes()))
+    for path in (file, "host.xplane.pb.gz", folders[1], folders[1].parent, "logs/train", "logs/"):
+        status, out, _ = run(capsys, "summarize", path, "--json")
+        assert (status, len(json.loads(out)["steps"]), json.loads(out)["host"]) == (0, 5, "host")
+
+
+def test_it_reads_a_plain_jax_profile():
+    import jax
+
+    from support.training import initial, train_step
+
+    weights = initial(400)
+    with jax.profiler.trace("theirs"):
+        for number in range(7, 11):
+            with jax.profiler.StepTraceAnnotation("train", step_num=number):
+                weights = train_step(weights)
+        weights.block_until_ready()
+    summary = tpuprof_hooks.summarize("theirs")
+    assert ([step.number for step in summary.steps], summary.trigger) == ([7, 8, 9, 10], None)
+    assert all(step.device_s > 0 and step.input_wait_s is None for step in summary.steps)
+
+
+def test_it_needs_no_framework():
+    code = (
+        "import sys; from tpuprof_hooks.cli import main; main(['summarize', sys.argv[1]]);"
+        "print(sorted({'jax', 'tensorflow', 'keras', 'grpc', 'xprof'} & set(sys.modules)))"
+    )
+    out = python("-c", code, saved(tpu_space())).stdout
+    assert out.startswith("steps 100-105 took 20 ms each")
+    assert out.endswith("[]\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "the file is empty"),
+        (tpu_space().SerializeToString()[:900], "cut short"),
+        (b'{"traceEvents": []}', "not a .xplane.pb"),
+        (b"\x22\x01x", "not a .xplane.pb"),
+        (gzip.compress(tpu_space().SerializeToString())[:200], "gzip file is cut short"),
+        (None, "no such file"),
+    ],
+    ids=["empty", "truncated", "json", "other protobuf", "truncated gzip", "missing"],
+)
+def test_a_bad_file_gets_one_clear_line(content, reason, capsys):
+    if content is not None:
+        Path("bad.xplane.pb").write_bytes(content)
+    status, out, err = run(capsys, "summarize", "bad.xplane.pb")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert "bad.xplane.pb" in err
+    assert reason in err
+
+
+def test_names_stay_text_in_the_terminal(capsys):
+    _, out, _ = run(capsys, "summarize", saved(tpu_space(matmul=HOSTILE)))
+    assert "\x1b" not in out
+    assert "[bold]\\x1b[2J" in out
+
+
+def test_progress_is_reported_and_shown_on_a_terminal():
+    path, shares = saved(tpu_space()), []
+    tpuprof_hooks.summarize(path, progress=shares.append)
+    assert shares[-1] == 1
+    code = "from tpuprof_hooks import cli; cli._PROGRESS_AFTER_S = 0; cli.main(['summarize', 'host.xplane.pb'])"
+    terminal, its_end = pty.openpty()
+    env = os.environ | {"TERM": "xterm"}
+    subprocess.run(
+        [sys.executable, "-c", code], stderr=its_end, stdout=subprocess.DEVNULL, env=env, check=True
+    )
+    assert b"Reading" in os.read(terminal, 10_000)
+    os.close(terminal)
+    os.close(its_end)
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_works_offline_in_a_browser_and_names_stay_text(tmp_path):
+    tpuprof("summarize", saved(tpu_space(matmul=HOSTILE)), "--html", "out/page.html")
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    flags += " --disable-component-update --disable-sync --dump-dom"
+    flags += " --no-sandbox" if os.geteuid() == 0 else ""
+    command = [program("chromium"), *flags.split(), f"--user-data-dir={tmp_path / 'profile'}"]
+    url = (tmp_path / "out" / "page.html").as_uri()
+    page = Page(subprocess.run([*command, url], capture_output=True, text=True, timeout=120).stdout)
+    assert not [tag for tag, has in page.tags if tag in ("img", "script", "link") or "href" in has]
+    assert "<img src=x" in page.text
+    assert sum(has.get("class") == "bar" for _, has in page.tags) == 6
+    order = [
+        page.text.index(text)
+        for text in ("Steps 100-105 took", "Where each step", "Top ops", "Top scopes")
+    ]
+    assert order == sorted(order)
+
+
+def test_a_notebook_shows_the_same_as_the_page():
+    path = saved(tpu_space())
+    main(["summarize", str(path), "--html", "page.html"])
+    assert tpuprof_hooks.summarize(path)._repr_html_() in Path("page.html").read_text()
+
+
+@pytest.fixture
+def pair():
+    return saved(tpu_space(6), "before.xplane.pb"), saved(
+        tpu_space(9, matmul_ms=3), "after.xplane.pb"
+    )
+
+
+def test_diff_names_the_part_and_the_op(pair, capsys):
+    status, out, _ = run(capsys, "diff", *pair, "--json")
+    result = json.loads(out)
+    assert (status, result["change_percent"]) == (0, pytest.approx(20))
+    assert (result["parts"][0]["name"], result["ops"][0]["name"]) == ("device_s", "fusion.1")
+    assert result["ops"][0]["change_s"] == pytest.approx(0.004)
+    assert next(p for p in result["parts"] if p["name"] == "input_wait_s")["change_s"] is None
+    assert "from 20 ms to 24 ms (+20.0%)" in run(capsys, "diff", *pair)[1]
+
+
+@pytest.mark.parametrize(
+    ("limit", "backwards", "status"), [("10", False, 1), ("25%", False, 0), ("0", True, 0)]
+)
+def test_diff_is_a_gate(pair, capsys, limit, backwards, status):
+    assert run(capsys, "diff", *pair[:: -1 if backwards else 1], "--fail-over", limit)[0] == status
+
+
+def test_a_gate_without_steps_does_not_pass(pair, capsys):
+    status, _, err = run(capsys, "diff", pair[0], saved(new_space()), "--fail-over", 10)
+    assert (status, "has no steps" in err) == (2, True)

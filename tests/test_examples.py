@@ -1,0 +1,33 @@
+import re
+
+import pytest
+
+import tpuprof_hooks
+
+from support.paths import ROOT
+from support.processes import python
+from support.training import warned
+
+
+def test_the_demo_trains_diagnoses_and_prints_spans():
+    done = python(ROOT / "examples/jax/demo.py")
+    before, after = map(float, re.search(r"loss: (\S+) -> (\S+)", done.stdout).groups())
+    assert after < before / 2
+    assert "input_bound" in done.stderr
+    assert "tokenize (transformer.py:" in done.stderr
+    assert done.stdout.count("  tpuprof.step ") == 10
+    assert {"attention", "mlp"} <= {scope.name for scope in tpuprof_hooks.summarize("logs").scopes}
+
+
+@pytest.mark.parametrize(("backend", "slow"), [("jax", True), ("tensorflow", False)])
+def test_the_keras_example(backend, slow):
+    pytest.importorskip("tensorflow")
+    flags = ["--slow-map"] if slow else []
+    done = python(ROOT / "examples/keras/classifier.py", *flags, KERAS_BACKEND=backend)
+    losses = [float(loss) for loss in re.findall(r" loss: (\d+\.\d+)", done.stdout)]
+    assert losses[-1] < losses[0]
+    summary = tpuprof_hooks.summarize("logs")
+    assert [step.number for step in summary.steps] == list(range(50, 61))
+    if slow:
+        assert warned(summary)[0] == "input_bound"
+        assert "Map" in summary.findings[0].message

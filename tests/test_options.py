@@ -1,0 +1,155 @@
+import dataclasses
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tpuprof_hooks
+from tpuprof_hooks import OptionError
+from tpuprof_hooks.options import Keywords, Options, resolve
+from tpuprof_hooks.plan import local_request
+from tpuprof_hooks.tools import catalog
+
+from support.paths import ROOT
+
+NAMES = [field.name for field in dataclasses.fields(Options)]
+TYPED = "100,110|100-110|100:110| 100 , 110 |100 - 110|100 110|(100, 110)|[100,110]|100..110"
+
+
+@pytest.mark.parametrize("text", [*TYPED.split("|"), "'100,110'", "100\u2013110", "[(100, 110)]"])
+def test_a_window_is_read_as_people_type_it(text, monkeypatch):
+    monkeypatch.setenv("TPUPROF_STEPS", text)
+    assert resolve({}).steps == ((100, 110),)
+
+
+@pytest.mark.parametrize(
+    ("value", "windows"),
+    [
+        (7, [(7, 7)]),
+        (np.int64(7), [(7, 7)]),
+        (np.array(7), [(7, 7)]),
+        ([3, 5], [(3, 5)]),
+        (np.array([[8, 9], [1, 2]]), [(1, 2), (8, 9)]),
+        ([(1, 5), (4, 8), 20], [(1, 8), (20, 20)]),
+        (range(3, 6), [(3, 5)]),
+        ([], []),
+        ("[]", []),
+        ("1-2, 8-9", [(1, 2), (8, 9)]),
+        ("1,2;8,9", [(1, 2), (8, 9)]),
+        ("1_000:1_010", [(1000, 1010)]),
+    ],
+)
+def test_steps(value, windows):
+    assert list(resolve({"steps": value}).steps) == windows
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps": (110, 100)}, "steps=(110, 100): the first step is after the last. Did you mean (100, 110)?"),
+        ({"steps": (-1, 5)}, "steps=(-1, 5): a step cannot be negative"),
+        ({"steps": "-5"}, "cannot be negative"),
+        ({"steps": "5--3"}, "cannot be negative"),
+        ({"steps": (1, 2, 3)}, "a list of pairs"),
+        ({"steps": 1.5}, "whole numbers"),
+        ({"steps": True}, "whole numbers"),
+        ({"steps": "ten"}, "steps='ten'"),
+        ({"step": 3}, "Did you mean 'steps'?"),
+        ({"tools": ["op_profil"]}, "Did you mean 'op_profile'?"),
+        ({"tool_options": {"op_profile": {"output_format": "json"}}}, "'output_formats'?"),
+        ({"tool_options": {"op_profile": {"output_formats": "csv"}}}, "json, proto, raw"),
+        ({"every_steps": 0}, "every_steps=0: give 1 or more"),
+        ({"steps": (0, 9), "every_steps": 5}, "Give 10 or more"),
+        ({"host_tracer_level": 9}, "give 3 or less"),
+        ({"on_slowdown": "maybe"}, "true or false"),
+        ({"address": "localhost"}, "host:port"),
+        ({"address": "0.0.0.0:9012"}, "allow_insecure=True"),
+        ({"address": "0.0.0.0:9012", "token": "x"}, "tls_cert"),
+        ({"session_id": "../up"}, "without slashes"),
+        ({"ranks": [-1]}, "count from 0"),
+        ({"on_capture": 3}, "give a function"),
+        ({"tracer_provider": object()}, "TracerProvider"),
+        ({"logdir": ""}, "a path or a URL"),
+    ],
+)  # fmt: skip
+def test_a_bad_option_fails_at_construction_with_the_remedy(options, message):
+    with pytest.raises(OptionError, match=re.escape(message)):
+        tpuprof_hooks.capture(**options)
+
+
+def test_an_unwritable_logdir_fails_at_construction():
+    Path("file").touch()
+    with pytest.raises(OptionError, match="logdir='file/logs': cannot write there"):
+        tpuprof_hooks.capture(logdir=Path("file/logs"))
+
+
+def test_checking_the_logdir_leaves_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert resolve({"logdir": "~/a/b"}).logdir.where == tmp_path / "a" / "b"
+    assert not list(tmp_path.iterdir())
+
+
+def test_options_come_from_the_environment(monkeypatch):
+    given = {
+        "ON_SLOWDOWN": "TRUE",
+        "EVERY_STEPS": " 50 ",
+        "TOOLS": "op_profile, Trace_Viewer",
+        "TOOL_OPTIONS": '{"op_profile": {"output_formats": ["json", "proto"]}}',
+        "ADDRESS": "9012",
+        "RANKS": "0, 2-3",
+        "ON_CAPTURE": "os.path:basename",
+        "HOST_TRACER_LEVEL": "0",
+        "SESSION_ID": "",
+    }
+    for name, value in given.items():
+        monkeypatch.setenv(f"TPUPROF_{name}", value)
+    options = resolve({})
+    assert (options.on_slowdown, options.every_steps, options.session_id) == (True, 50, None)
+    assert options.tools == ("op_profile", "trace_viewer")
+    assert (options.address, options.ranks) == ("127.0.0.1:9012", {0, 2, 3})
+    assert options.on_capture is os.path.basename
+    request = local_request(options)
+    assert request.tool_options["op_profile"].output_formats == "json,proto"
+    assert (request.opts.version, request.opts.host_tracer_level) == (1, 0)
+
+
+def test_a_keyword_wins_even_when_it_is_zero_or_none(monkeypatch):
+    monkeypatch.setenv("TPUPROF_HOST_TRACER_LEVEL", "3")
+    monkeypatch.setenv("TPUPROF_ADDRESS", "9012")
+    options = resolve({"host_tracer_level": 0, "address": None})
+    assert (options.host_tracer_level, options.address) == (0, None)
+
+
+def test_an_error_names_the_variable(monkeypatch):
+    monkeypatch.setenv("TPUPROF_STEPS", "9-3")
+    with pytest.raises(OptionError, match="TPUPROF_STEPS='9-3'"):
+        resolve({})
+
+
+def test_a_misspelt_variable_fails_but_one_that_kubernetes_sets_does_not(monkeypatch):
+    monkeypatch.setenv("TPUPROF_SERVICE_HOST", "x")
+    resolve({})
+    monkeypatch.setenv("TPUPROF_LOG_DIR", "x")
+    with pytest.raises(OptionError, match="Did you mean TPUPROF_LOGDIR"):
+        resolve({})
+
+
+def test_an_xprof_tool_needs_the_extra(monkeypatch):
+    monkeypatch.setattr(catalog, "has_xprof", lambda: False)
+    with pytest.raises(OptionError, match=re.escape("pip install 'tpuprof-hooks[xprof]'")):
+        resolve({"tools": "overview_page"})
+
+
+def test_a_token_is_never_shown():
+    assert "hunter2" not in repr(resolve({"token": "hunter2"}))
+    with pytest.raises(OptionError) as raised:
+        resolve({"token": "hunter2\n!"})
+    assert "hunter2" not in str(raised.value)
+
+
+def test_the_keywords_and_the_manual_list_every_option():
+    assert list(Keywords.__annotations__) == NAMES
+    manual = (ROOT / "docs" / "options.md").read_text()
+    assert [name for name in NAMES if f"`{name}`" not in manual] == []

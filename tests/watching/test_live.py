@@ -1,0 +1,192 @@
+"""Watching real loops."""
+
+import gc
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import tpuprof_hooks
+from tpuprof_hooks.console import Console
+from tpuprof_hooks.observations import Place
+from tpuprof_hooks.recording import jax_backend
+from tpuprof_hooks.summary import Source
+from tpuprof_hooks.watching import watcher
+from tpuprof_hooks.watching.incidents import Incidents
+
+from support.processes import eventually
+from support.training import initial, train, train_step
+
+
+def upload_logs(seconds):
+    time.sleep(seconds)
+
+
+def crunch(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+
+
+def stalls_at(spans, step):
+    return [s for s in spans.named("tpuprof.stall") if s.attributes["tpuprof.step.number"] == step]
+
+
+@pytest.mark.parametrize("culprit", [upload_logs, crunch])
+def test_a_stall_is_explained_the_first_time(culprit, spans, warnings_of_ours):
+    weights = initial()
+    with tpuprof_hooks.capture(steps=[], tracer_provider=spans) as profiler:
+        for number in profiler.iterate(range(90)):
+            weights = train_step(weights)
+            if number == 70:
+                began = time.time_ns()
+                culprit(0.6)
+    (span,) = stalls_at(spans, 70)
+    assert span.attributes["code.function.name"] == culprit.__name__
+    assert span.attributes["code.file.path"] == __file__
+    assert span.attributes["code.line.number"] > culprit.__code__.co_firstlineno
+    assert culprit.__name__ in span.attributes["code.stacktrace"]
+    assert 0.55 < span.attributes["tpuprof.lost_time"] < 1.5
+    assert abs(span.start_time - began) < 0.3e9
+    assert any("step 70 stalled for" in w and culprit.__name__ in w for w in warnings_of_ours(True))
+
+
+def test_a_long_collection_is_named(spans):
+    with tpuprof_hooks.capture(steps=[], tracer_provider=spans) as profiler:
+        for number in profiler.iterate(range(60)):
+            end = time.monotonic() + 0.4 * (number == 55)
+            while time.monotonic() < end:
+                gc.collect()
+    assert [span.attributes["tpuprof.stall.cause"] for span in stalls_at(spans, 55)] == ["gc"]
+
+
+def test_running_ahead_is_no_stall_and_nothing_waits_for_the_device(spans, meters, monkeypatch):
+    monkeypatch.setattr(
+        jax_backend, "_is_pending", lambda array: pytest.fail("it asked the device")
+    )
+    weights, began = initial(600), time.monotonic()
+    with tpuprof_hooks.capture(steps=[], tracer_provider=spans, meter_provider=meters) as profiler:
+        for number in profiler.iterate(range(150)):
+            weights = train_step(weights)
+            if number % 30 == 29:
+                weights.block_until_ready()
+        wall_s = time.monotonic() - began
+    (point,) = meters.read()["tpuprof.step.duration"].data.data_points
+    assert (point.count, point.sum) == (150, pytest.approx(wall_s, rel=0.2))
+    quick = sum(
+        n
+        for n, bound in zip(point.bucket_counts, point.explicit_bounds, strict=False)
+        if bound < wall_s / 150 / 4
+    )
+    assert quick <= 2
+    assert [
+        s for s in spans.named("tpuprof.stall") if s.attributes["tpuprof.stall.cause"] == "sync"
+    ] == []
+
+
+def test_a_step_that_hangs_is_reported_meanwhile_with_every_stack(
+    spans, monkeypatch, warnings_of_ours
+):
+    monkeypatch.setattr(watcher, "HANG_S", 0.5)
+    release = threading.Event()
+
+    def holds_the_lock():
+        release.wait()
+
+    threading.Thread(target=holds_the_lock, name="culprit", daemon=True).start()
+    with tpuprof_hooks.capture(steps=[], tracer_provider=spans) as profiler:
+        for number in profiler.iterate(range(6)):
+            if number == 5:
+                (span,) = eventually(lambda: stalls_at(spans, 5))
+                with tpuprof_hooks.Client(profiler.address) as client:
+                    eventually(lambda: client.status().state == "hung")
+    release.set()
+    assert span.attributes["tpuprof.stall.cause"] == "hang"
+    assert "holds_the_lock" in span.attributes["code.stacktrace"]
+    assert any(
+        "step 5 has been running" in w and "Thread culprit" in w for w in warnings_of_ours(True)
+    )
+
+
+def test_a_recompile_is_reported_with_its_name_and_step(spans, meters, warnings_of_ours):
+    @jax.jit
+    def padded_step(batch):
+        return batch * 2
+
+    batches = [jnp.ones(3)] * 20 + [jnp.ones(4)] * 5
+    with tpuprof_hooks.capture(steps=[], tracer_provider=spans, meter_provider=meters) as profiler:
+        for batch in profiler.iterate(batches):
+            padded_step(batch)
+    (span,) = spans.named("tpuprof.compile")
+    assert (
+        span.attributes["tpuprof.compile.function"],
+        span.attributes["tpuprof.step.number"],
+    ) == ("padded_step", 20)
+    assert any("step 20 recompiled padded_step" in w for w in warnings_of_ours(True))
+    assert meters.read()["tpuprof.recompiles"].data.data_points[0].value == 1
+    assert meters.read()["tpuprof.compile.time"].data.data_points[0].value > 0
+
+
+def test_a_tensorflow_retrace_is_reported(warnings_of_ours):
+    tf = pytest.importorskip("tensorflow")
+
+    @tf.function
+    def retraced_step(value):
+        return value + 1
+
+    with tpuprof_hooks.capture(steps=[]) as profiler:
+        for number in profiler.iterate(range(12)):
+            retraced_step(number // 9)
+    assert any("step 9 recompiled retraced_step" in w for w in warnings_of_ours(True))
+
+
+def slowing(levels, **options):
+    def fetch(level):
+        time.sleep(level)
+
+    weights = initial()
+    with tpuprof_hooks.capture(on_slowdown=True, **options) as profiler:
+        for level in levels:
+            for _ in profiler.iterate(fetch(level) for _ in range(75)):
+                weights = train_step(weights)
+            eventually(lambda: not profiler._run._is_capturing())
+    return profiler
+
+
+def test_a_lasting_slowdown_is_captured_once_and_diagnosed():
+    (capture,) = slowing([0.01, 0.04]).captures
+    assert capture.summary.trigger == "slowdown"
+    assert 75 < capture.summary.steps[0].number <= 110
+    finding = capture.summary.findings[0]
+    assert (finding.kind, finding.source.function) == ("input_bound", "fetch")
+
+
+def test_the_disk_budget_removes_only_our_own_automatic_captures():
+    (earlier,) = train(3, steps=1).captures
+    seen = []
+    options = {"slowdown_cooldown_secs": 0.01, "slowdown_max_bytes": 1, "on_capture": seen.append}
+    profiler = slowing([0.004, 0.004, 0.012, 0.012, 0.036], steps=1, **options)
+    automatic = [capture for capture in seen if capture.summary.trigger == "slowdown"]
+    assert len(automatic) >= 2
+    assert [capture.path.parent.exists() for capture in automatic[-2:]] == [False, True]
+    assert profiler.captures == [seen[0], automatic[-1]]
+    assert earlier.path.exists()
+    assert seen[0].path.exists()
+
+
+def test_lines_and_spans_are_rate_limited_and_a_new_place_still_shows(warnings_of_ours):
+    class Telemetry(list):
+        def incident(self, incident, urgent):
+            self.append(incident)
+
+    now, sent = 0.0, Telemetry()
+    incidents = Incidents(Console(), sent, lambda: now)
+    for step in range(1000):
+        now += 0.5
+        incidents.stall(step, now - 0.4, now, 0.3, "user", Place("user", Source("a.py", 1)), "")
+    incidents.stall(1000, now - 0.4, now, 0.3, "user", Place("user", Source("b.py", 1)), "")
+    assert [w.split()[2] for w in warnings_of_ours(True)] == ["0", "1000"]
+    assert 5 < len(sent) < 12
+    assert sent[-1].step == 1000
