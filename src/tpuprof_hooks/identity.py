@@ -20,8 +20,10 @@ _LAUNCHERS = (
     ("TPU_WORKER_ID", ""),
     ("JOB_COMPLETION_INDEX", ""),
 )
-_JOB_KEY = "tpuprof_hooks/job"
 _KEY_TIMEOUT_MS = 2000
+
+# A capture may be saved after jax.distributed.shutdown().
+_job_name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,20 +54,34 @@ def current() -> Identity:
 
 def fresh_name() -> str:
     """A name that sorts by time, as XProf's run list does, and that no other process has."""
-    return f"{time.strftime('%Y_%m_%d_%H_%M_%S')}_{secrets.token_hex(2)}"
+    seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
+    moment = time.strftime("%Y_%m_%d_%H_%M_%S", time.localtime(seconds))
+    return f"{moment}_{milliseconds:03}_{secrets.token_hex(2)}"
+
+
+def agree(key: str, offer: str) -> str | None:
+    """The first offer that any process of this run has made, or None without jax.distributed.
+
+    JAX's own key-value store keeps it. The store is gone when the job restarts, and using it
+    waits for no other process.
+    """
+    with contextlib.suppress(Exception):
+        client, key = _jax_state().client, f"tpuprof_hooks/{key}"
+        with contextlib.suppress(Exception):  # Another process came first.
+            client.key_value_set(key, offer)
+        return str(client.blocking_key_value_get(key, _KEY_TIMEOUT_MS))
+    return None
 
 
 def job_name() -> str | None:
-    """A name that all processes of this run of the job share, if there can be one.
+    """A name that all processes of this run share and no other run has, if there can be one."""
+    global _job_name
+    _job_name = agree("job", fresh_name()) or _job_name
+    return _job_name
 
-    JAX's own key-value store keeps the first name that any process offers. It is gone when the
-    job restarts, and setting a key waits for nobody.
-    """
-    with contextlib.suppress(Exception):
-        client = _jax_state().client
-        with contextlib.suppress(Exception):
-            client.key_value_set(_JOB_KEY, fresh_name())
-        return str(client.blocking_key_value_get(_JOB_KEY, _KEY_TIMEOUT_MS))
+
+def allocation_name() -> str | None:
+    """The scheduler's name for the job."""
     env = os.environ
     if job := env.get("SLURM_JOB_ID"):
         name = f"job{job}.{env.get('SLURM_STEP_ID', 0)}.{env.get('SLURM_RESTART_COUNT', 0)}"
@@ -79,7 +95,8 @@ def _jax_state() -> Any:
 
 def _from_jax() -> Identity | None:
     state = _jax_state()
-    if state.client is not None:
+    # The numbers outlast jax.distributed.shutdown().
+    if state.client is not None or (state.num_processes or 1) > 1:
         return Identity(state.process_id, state.num_processes)
     # A TPU pod knows its processes without jax.distributed.
     bridge = sys.modules["jax._src.xla_bridge"]
@@ -98,8 +115,8 @@ def _from_tf_config() -> Identity | None:
 
 
 def _from_launcher() -> Identity | None:
-    for rank, size in _LAUNCHERS:
-        if os.environ.get(rank, "").isdecimal():
-            count = os.environ.get(size, "")
-            return Identity(int(os.environ[rank]), int(count) if count.isdecimal() else None)
+    for rank_variable, count_variable in _LAUNCHERS:
+        if os.environ.get(rank_variable, "").isdecimal():
+            rank, count = int(os.environ[rank_variable]), os.environ.get(count_variable, "")
+            return Identity(rank, int(count) if count.isdecimal() and int(count) > rank else None)
     return None

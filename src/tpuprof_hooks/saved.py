@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -79,7 +80,7 @@ def _latest_session(folder: Location) -> Location:
     if _files_by_host(folder):
         return folder
     dated = [
-        ((session / next(iter(files.values()))[0]).modified(), session.name, index, session)
+        ((session / next(iter(files.values()))[0]).modified(), _in_order(session), index, session)
         for index, session in enumerate(_sessions(folder, _DEEPEST_RUN))
         if (files := _files_by_host(session))
     ]
@@ -88,6 +89,11 @@ def _latest_session(folder: Location) -> Location:
     if not folder.names() and not (isinstance(folder.where, os.PathLike) and folder.where.is_dir()):
         raise CaptureError("there is no such file or folder")
     raise CaptureError("there is no capture in it (no plugins/profile/*/*.xplane.pb)")
+
+
+def _in_order(session: Location) -> str:
+    """Object stores keep times in whole seconds. Within one, steps9 is before steps10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), session.name)
 
 
 def _sessions(folder: Location, depth: int) -> list[Location]:

@@ -14,8 +14,13 @@ PROFILE_FOLDER = ("plugins", "profile")
 
 # A scheme has two letters or more, so C:\logs is a path. pathlib makes gs:/x of gs://x.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)(://|::)")
-_FLATTENED_URL = re.compile(r"(gs|gcs|s3|az|abfs|hdfs):/(?!/)")
-_DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs"}
+_FLATTENED_URL = re.compile(r"(gs|gcs|s3|s3a|az|abfs|abfss|hdfs|memory):/(?!/)")
+# The object stores, and what to install for each.
+_DRIVERS = {
+    **dict.fromkeys(("gs", "gcs"), "gcsfs"),
+    **dict.fromkeys(("s3", "s3a"), "s3fs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "adlfs"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,24 +34,17 @@ class Location:
         """Raises ValueError, with the remedy, if a URL's driver is missing. Opens nothing."""
         if not isinstance(value, str | os.PathLike) or not (text := os.fsdecode(value).strip()):
             raise ValueError("give a path or a URL")
-        text = re.sub("^file://", "", text)
+        text = re.sub("^file:(//(localhost(?=/))?|(?=/))", "", text)
         if _FLATTENED_URL.match(text):
             text = text.replace(":/", "://", 1)
-        if not (url := _URL.match(text)):
+        if not _URL.match(text):
             return Location(Path(os.path.abspath(Path(text).expanduser())))  # noqa: PTH100
-        import fsspec
-
-        try:
-            fsspec.get_filesystem_class(url[1])
-        except ImportError as error:
-            driver = _DRIVERS.get(url[1])
-            raise ValueError(
-                f"{url[1]}:// needs a driver: "
-                + (f"pip install {driver}" if driver else str(error))
-            ) from None
-        except ValueError:
-            raise ValueError(f"fsspec knows no {url[1]}://. Give a path, gs:// or s3://") from None
-        return Location(text.rstrip("/"))
+        for scheme in _schemes(text):
+            _check_driver(scheme)
+        start, separator, path = text.rpartition("://")
+        if not path.strip("/") and (scheme := _schemes(text)[-1]) in _DRIVERS:
+            raise ValueError(f"name a bucket, as in {scheme}://bucket/logs")
+        return Location(start + separator + path.rstrip("/"))
 
     @staticmethod
     def writable_logdir(value: Any) -> "Location":
@@ -88,8 +86,9 @@ class Location:
             if isinstance(self.where, Path):
                 return sorted(path.name for path in self.where.iterdir())
             system, path = self._remote()
-            entries = system.ls(path, detail=False)
-            return sorted(entry.rstrip("/").rpartition("/")[2] for entry in entries)
+            # A file lists as itself, and so does the empty object that marks a folder.
+            entries = {entry.strip("/") for entry in system.ls(path, detail=False)}
+            return sorted(entry.rpartition("/")[2] for entry in entries - {path.strip("/")})
         except (FileNotFoundError, NotADirectoryError):
             return []
 
@@ -116,12 +115,22 @@ class Location:
         if not isinstance(self.where, Path):
             system, path = self._remote()
             # An object store shows an upload only when it is complete, and has no folders.
-            if not any(name in _DRIVERS for name in _URL.findall(self.where)[0]):
-                system.makedirs(path.rpartition("/")[0], exist_ok=True)
-            system.put_file(str(source), path)
+            if _schemes(self.where)[-1] in _DRIVERS:
+                system.put_file(str(source), path)
+                return
+            folder = path.rpartition("/")[0]
+            system.makedirs(folder, exist_ok=True)
+            upload = f"{folder}/{_partial_name()}"
+            try:
+                system.put_file(str(source), upload)
+                system.mv(upload, path)
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    system.rm_file(upload)
+                raise
             return
         self.where.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.where.with_name(f".{uuid.uuid4().hex}.partial")
+        partial = self.where.with_name(_partial_name())
         try:
             shutil.copyfile(source, partial)
             partial.replace(self.where)
@@ -145,3 +154,24 @@ class Location:
         system, path = fsspec.core.url_to_fs(self.where)
         system.invalidate_cache()  # Other hosts write to the same folders.
         return system, path
+
+
+def _schemes(url: str) -> list[str]:
+    """fsspec chains them, as in simplecache::s3://bucket."""
+    return [match[1] for part in url.split("::") if (match := _URL.match(f"{part}::"))]
+
+
+def _check_driver(scheme: str) -> None:
+    import fsspec
+
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        remedy = f"pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else str(error)
+        raise ValueError(f"{scheme}:// needs a driver: {remedy}") from None
+    except ValueError:
+        raise ValueError(f"fsspec knows no {scheme}://. Give a path, gs:// or s3://") from None
+
+
+def _partial_name() -> str:
+    return f".{uuid.uuid4().hex}.partial"
