@@ -13,7 +13,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 SUITES = {
@@ -52,17 +51,16 @@ def run_suite(suite, repeats, only):
     for case in importlib.import_module(SUITES[suite][0]).CASES:
         if only and case.name not in only:
             continue
-        right, verdicts = 0, Counter()
+        right, verdict = 0, None
         for seed in range(repeats):
             with tempfile.TemporaryDirectory() as logdir:
                 (capture,) = case.run(random.Random(seed), logdir=logdir, quiet=True, address=None)
-                verdicts[xprof_verdict(capture.path)] += 1
+                verdict = verdict or xprof_verdict(capture.path)
             complaint = case.complaint(capture.summary)
             right += complaint is None
             if complaint:
                 print(f"! {suite} {case.name}, seed {seed}: {complaint}", flush=True)
         expected = ", ".join(kind for kind, _ in case.faults) or "no warning"
-        verdict = verdicts.most_common(1)[0][0]
         print(f"| {suite} | {case.name} | {expected} | {right}/{repeats} | {verdict} |", flush=True)
 
 

@@ -42,7 +42,9 @@ def test_it_reads_a_plain_jax_profile():
     from support.training import initial, train_step
 
     weights = initial(400)
-    with jax.profiler.trace("theirs"):
+    options = jax.profiler.ProfileOptions()
+    options.host_tracer_level = 2  # The default of jax 0.6 records no ops on a CPU.
+    with jax.profiler.trace("theirs", profiler_options=options):
         for number in range(7, 11):
             with jax.profiler.StepTraceAnnotation("train", step_num=number):
                 weights = train_step(weights)

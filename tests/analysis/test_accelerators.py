@@ -127,6 +127,12 @@ def test_a_failed_gpu_tracer_is_never_an_idle_gpu(ours):
     assert summary.steps[0].device_s is None
 
 
+def test_calls_without_any_ops_are_not_called_idle():
+    space = new_space()
+    Plane(space, "/host:CPU").add("python", "PjitFunction(step)", 0, 1)
+    assert "no op was recorded" in summarize(saved(space)).findings[0].message
+
+
 @pytest.mark.parametrize("where", ["warnings", "line"])
 def test_dropped_events_are_reported(where):
     space = tpu_space()

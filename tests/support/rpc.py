@@ -3,6 +3,7 @@
 import json
 
 import grpc
+from google.protobuf import json_format
 
 from tpuprof_hooks.wire.tpu_profiler_pb2 import ProfileRequest, ProfileResponse
 
@@ -19,7 +20,7 @@ def call(
 
 
 def profile(address, timeout=120, metadata=(), channel_options=UNLIMITED, **fields):
-    request = ProfileRequest(**{"duration_ms": 200} | fields)
+    request = json_format.ParseDict({"duration_ms": 200} | fields, ProfileRequest())
     return call(address, PROFILE, request, ProfileResponse, timeout, metadata, channel_options)
 
 

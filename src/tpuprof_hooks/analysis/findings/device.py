@@ -72,6 +72,11 @@ def incomplete_capture(profile: Profile) -> Iterator[Finding]:
             "Check that CUPTI or the TPU runtime matches the framework, "
             "and that no other profiler is attached.",
         )
+    elif len(profile.host.calls.start) and (not seen or seen.host_tracer_level < 2):
+        yield incomplete(
+            "Functions were called but no op was recorded, so step times may be of dispatch only.",
+            "Record with host_tracer_level=2.",
+        )
     else:
         message = "No op ran while recording."
         yield Finding("incomplete_capture", "info", message, "Capture while the job is training.")
