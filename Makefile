@@ -6,6 +6,9 @@ EVERYTHING = -e '.[jax,keras,tensorflow,otlp,xprof]' --group test --group peers
 TESTS ?= tests
 KERAS_TESTS ?= tests/keras
 
+# Importing TensorFlow takes several times as long without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint protos peers test-versions test-install bench
 
 demo: .venv/demo

@@ -22,7 +22,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import tpuprof_hooks
 
-from measure import interleaved, report, whole_process
+from measure import interleaved, report, report_absolute, whole_process
 
 clock = time.perf_counter
 ROWS = {}
@@ -107,9 +107,7 @@ def between_captures():
         *interleaved(watched, lambda: steps(range(500), weights), 41),
         1.02,
     )
-    print(
-        f"| the same, on the training thread | {own:.2f} µs | | {'met' if own <= 3 else 'MISSED'}: at most 3 µs |"
-    )
+    report_absolute("the same, on the training thread", own, "µs", 3)
 
 
 @row
@@ -283,7 +281,8 @@ def summarize():
 @row
 def import_time():
     def timed(module):
-        code = f"import time; t = time.perf_counter(); import {module}; open('t', 'w').write(str(time.perf_counter() - t))"
+        code = f"import time; t = time.perf_counter(); import {module}\n"
+        code += "open('t', 'w').write(str(time.perf_counter() - t))"
         whole_process(sys.executable, "-c", code)
         return float(Path("t").read_text())
 
@@ -302,9 +301,7 @@ def dead_collector():
         run = functools.partial(whole_process, sys.executable, "-c", code)
         slow, usual = interleaved(lambda: run(**endpoint)[0], lambda: run()[0], 3)
     extra = statistics.median(slow) - statistics.median(usual)
-    print(
-        f"| exit with a silent collector | {extra:+.2f} s | | {'met' if extra <= 3 else 'MISSED'}: at most 3 s |"
-    )
+    report_absolute("longer exit with a silent collector", extra, "s", 3)
 
 
 @row
@@ -312,7 +309,8 @@ def endurance():
     def usage():
         gc.collect()
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-        return f"{resident / 1e6:.0f} MB, {threading.active_count()} threads, {len(list(Path('/proc/self/fd').iterdir()))} files"
+        files = len(list(Path("/proc/self/fd").iterdir()))
+        return f"{resident / 1e6:.0f} MB, {threading.active_count()} threads, {files} files"
 
     weights, readings = jnp.eye(4), []
     with profiler(steps=(10, 14), every_steps=5000, meter_provider=metrics()) as job:

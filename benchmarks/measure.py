@@ -3,7 +3,7 @@
 import os
 import statistics
 import subprocess
-import time
+import sys
 
 
 def interleaved(first, second, rounds):
@@ -29,13 +29,21 @@ def report(what, ours, theirs, target, unit="ms"):
     print(f"| {what} | {medians} {unit} | {value:.3f} | {verdict} |", flush=True)
 
 
+def report_absolute(what, value, unit, target):
+    verdict = f"{'met' if value <= target else 'MISSED'}: at most {target} {unit}"
+    print(f"| {what} | {value:.2f} {unit} | | {verdict} |", flush=True)
+
+
+# A child starts with its parent's peak memory as its own, so a small process goes in between.
+_MEASURE = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+
+
 def whole_process(*command, **env):
     """Wall seconds and peak resident bytes of a command."""
-    began = time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen(list(map(str, command)), env=os.environ | env, **quiet)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise RuntimeError(f"{command} exited with {process.returncode}")
-    return time.perf_counter() - began, usage.ru_maxrss * 1024
+    measure = [sys.executable, "-c", _MEASURE, *map(str, command)]
+    return tuple(map(float, subprocess.check_output(measure, env=os.environ | env).split()))

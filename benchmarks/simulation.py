@@ -89,7 +89,7 @@ class Watched:
         director = SimpleNamespace(takes_part=lambda: True, request=self._request)
         settings = resolve({"slowdown_cooldown_secs": 1} | options)
         auto = auto_capture.AutoCapture(settings, director, Console(quiet=True), lambda: self._now)
-        self._judge = StepJudge(incidents, telemetry, auto)
+        self._judge = StepJudge(incidents, telemetry, auto, lambda start, end: 0)
 
     def feed(self, steps):
         for self._step, (seconds, waited, self._queued_s) in enumerate(steps):

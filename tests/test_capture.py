@@ -247,3 +247,36 @@ def test_tools_write_beside_the_capture():
     assert sum(event["ph"] == "X" for event in trace["traceEvents"]) == 9
     assert capture.path.with_name(f"{host}.op_profile.pb").stat().st_size
     assert "byCategory" in json.loads(capture.path.with_name(f"{host}.op_profile.json").read_text())
+
+
+class Dataset:
+    def __getitem__(self, index):
+        time.sleep(0.02)
+
+
+def augment(item):
+    time.sleep(0.02)
+
+
+@pytest.mark.parametrize("function", ["__getitem__", "augment"])
+def test_loaders_outside_iterate_are_input(function):
+    weights = initial()
+    with tpuprof_hooks.capture(steps=(1, 8)) as profiler:
+        for index in map(augment if function == "augment" else int, [0] * 10):
+            with profiler.step():
+                if function == "__getitem__":
+                    Dataset()[index]
+                weights = train_step(weights)
+    finding = profiler.captures[0].summary.findings[0]
+    assert (finding.kind, finding.source.function) == ("input_bound", function)
+
+
+def test_code_after_a_loop_that_never_ended_is_not_its_last_step():
+    weights = initial()
+    with tpuprof_hooks.capture(steps=(1, 4)) as profiler:
+        items = profiler.iterate(range(9))
+        for _ in range(5):
+            next(items)
+            weights = train_step(weights)
+        time.sleep(1)
+    assert numbers(profiler) == [[1, 2, 3]]

@@ -95,7 +95,8 @@ def test_progress_is_reported_and_shown_on_a_terminal():
     path, shares = saved(tpu_space()), []
     tpuprof_hooks.summarize(path, progress=shares.append)
     assert shares[-1] == 1
-    code = "from tpuprof_hooks import cli; cli._PROGRESS_AFTER_S = 0; cli.main(['summarize', 'host.xplane.pb'])"
+    code = "from tpuprof_hooks import cli; cli._PROGRESS_AFTER_S = 0;"
+    code += "cli.main(['summarize', 'host.xplane.pb'])"
     terminal, its_end = pty.openpty()
     env = os.environ | {"TERM": "xterm"}
     subprocess.run(

@@ -48,7 +48,8 @@ def test_steps(value, windows):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"steps": (110, 100)}, "steps=(110, 100): the first step is after the last. Did you mean (100, 110)?"),
+        ({"steps": (110, 100)}, "steps=(110, 100): the first step is after the last."),
+        ({"steps": (110, 100)}, "Did you mean (100, 110)?"),
         ({"steps": (-1, 5)}, "steps=(-1, 5): a step cannot be negative"),
         ({"steps": "-5"}, "cannot be negative"),
         ({"steps": "5--3"}, "cannot be negative"),

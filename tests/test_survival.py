@@ -143,3 +143,57 @@ def test_a_native_sigterm_handler_is_left_alone():
         signal.raise_signal(signal.SIGTERM)
     """)
     assert python(job).stderr.count("most recent call first") >= 2
+
+
+def test_a_native_handler_that_comes_during_a_capture_or_over_a_python_one_stays():
+    job = script("""
+        import faulthandler, signal, tpuprof_hooks
+        from support.training import initial
+
+        initial()
+        with tpuprof_hooks.capture():
+            faulthandler.register(signal.SIGTERM, all_threads=False)
+        signal.raise_signal(signal.SIGTERM)
+        faulthandler.unregister(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, print)
+        faulthandler.register(signal.SIGTERM, all_threads=False)
+        with tpuprof_hooks.capture():
+            pass
+        signal.raise_signal(signal.SIGTERM)
+    """)
+    done = python(job)
+    assert (done.stderr.count("most recent call first"), done.stdout) == (2, "")
+
+
+def test_our_handler_is_gone_from_a_forked_child_and_once_the_capture_is_saved():
+    job = script("""
+        import os, signal, tpuprof_hooks
+        from tpuprof_hooks.recording.preemption import _get_native
+        from support.processes import eventually
+        from support.training import initial
+
+        initial()
+        with tpuprof_hooks.capture(steps=0) as profiler:
+            for _ in profiler.iterate(range(1)):
+                assert _get_native(signal.SIGTERM)
+                if not os.fork():
+                    os._exit(bool(_get_native(signal.SIGTERM)))
+                assert os.wait()[1] == 0
+            eventually(lambda: not _get_native(signal.SIGTERM))
+        print(signal.getsignal(signal.SIGTERM).name)
+    """)
+    assert python(job).stdout == "SIG_DFL\n"
+
+
+def test_a_signal_that_comes_during_a_collection_still_ends_the_job():
+    job = script("""
+        import gc, signal, sys, tpuprof_hooks
+
+        heap = [[] for _ in range(2_000_000)]
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit(42))
+        with tpuprof_hooks.capture(steps=[]):
+            signal.setitimer(signal.ITIMER_REAL, 0.005)
+            for _ in range(5):
+                gc.collect()
+    """)
+    assert python(job, check=False).returncode == 42

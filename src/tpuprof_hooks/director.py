@@ -61,6 +61,8 @@ class Director:
 
     def on_step(self, number: int, count: int) -> None:
         """`count` steps from `number` on are about to run, as one call."""
+        if self._closed:
+            return
         self._step = number + count - 1
         if (recording := self.recording) and (window := recording.plan.window):
             reached = recording.marks.reached

@@ -194,9 +194,11 @@ def _hints(stacks: StackReader, fit: FrameType | None) -> Hints:
     loader = stacks.source_of(getattr(type(data), "__getitem__", None)) or stacks.source_of(data)
     callbacks: Iterable[Any] = getattr(arguments.get("callbacks"), "callbacks", ())
     hooks = (
-        stacks.source_of(getattr(callback, name, None))
+        (hook, type(callback).__name__)
         for callback in callbacks
-        for name in ("on_train_batch_end", "on_batch_end")
-        if not getattr(callback, "async_safe", False)
+        for hook in (callback.on_train_batch_end, callback.on_batch_end)
+        if not (getattr(callback, "async_safe", False) or getattr(hook, "_is_default", False))
     )
-    return Hints(loader, next(filter(None, hooks), None))
+    # Keras adds the progress bar after it has decided whether to wait.
+    hook, name = next((found for found in hooks if found[1] != "ProgbarLogger"), (None, None))
+    return Hints(loader, stacks.source_of(hook), name)

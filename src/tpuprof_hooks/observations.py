@@ -71,6 +71,8 @@ class Hints:
 
     loader: Source | None = None
     batch_end_hook: Source | None = None
+    # The class of the first callback with such a hook, which may be one of Keras's own.
+    batch_end_callback: str | None = None
 
 
 @dataclass(frozen=True)

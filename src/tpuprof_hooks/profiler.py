@@ -74,7 +74,7 @@ class Profiler:
             return
         self._run = None
         if kind is None and run.progress.in_step:
-            run.end_loop()
+            run.end_unannounced()
         elif kind and monotonic() - self._left_loop < _UNWINDING_S:
             run.cut_last_step()
         run.close(f"{kind.__name__} ended it early." if kind else None)

@@ -1,6 +1,7 @@
 """One `with capture()` block or one `fit`: wires the parts together, and takes them apart."""
 
 import atexit
+import inspect
 import os
 import sys
 import threading
@@ -14,10 +15,10 @@ from tpuprof_hooks.delivery.delivery import Delivery
 from tpuprof_hooks.director import Director
 from tpuprof_hooks.observations import HostEvent
 from tpuprof_hooks.options import Options
-from tpuprof_hooks.recording.host_events import COMPILES, HostEvents
+from tpuprof_hooks.recording.compiles import Compiles
 from tpuprof_hooks.recording.preemption import TerminationGuard
 from tpuprof_hooks.recording.recording import Job
-from tpuprof_hooks.recording.stacks import StackReader, frames
+from tpuprof_hooks.recording.stacks import StackReader, frames, other_threads
 from tpuprof_hooks.summary import Capture
 from tpuprof_hooks.telemetry.telemetry import Telemetry
 from tpuprof_hooks.watching.auto_capture import AutoCapture
@@ -28,6 +29,8 @@ from tpuprof_hooks.watching.watcher import Watcher
 _TERMINATION_FENCE_S, _TERMINATION_SAVE_S = 2.0, 5.0
 _INTERRUPTED_FENCE_S = 5.0
 _IDLE_WINDOW_S, _IDLE_WINDOW_STEPS = 2.0, 64
+
+_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _open_runs: list["Run"] = []
 
@@ -66,13 +69,12 @@ class Run:
         self._delivery = Delivery(options, console, self._telemetry, captures)
         self._director = Director(options, self.job, self._delivery.submit)
         self._termination = TerminationGuard(self._on_termination)
-        self._host_events = HostEvents(self.job.stacks, self._on_host_event)
+        self._compiles = Compiles(self.job.stacks, self._on_compile)
         auto = AutoCapture(options, self._director, console) if options.on_slowdown else None
         self._watcher = Watcher(
             self.job,
             self.progress,
             self._telemetry,
-            self._host_events,
             auto,
             self._is_capturing,
             self._on_tick,
@@ -81,7 +83,8 @@ class Run:
         self._stop_server: Callable[[], None] | None = None
         _open_runs.append(self)
         atexit.register(self._at_exit)
-        self._host_events.start()
+        self._compiles.start()
+        self.job.collections.start()
         self._watcher.start()
         if options.address:
             with console.guard("start the gRPC server"):
@@ -90,7 +93,7 @@ class Run:
     def start_block(self) -> None:
         with self.console.guard("start the profiler"):
             self._director.start_block()
-            COMPILES.hook()  # That may have imported the framework.
+            self._compiles.hook()  # That may have imported the framework.
             self._guard_termination()
 
     def begin_loop(self, frame: FrameType | None) -> None:
@@ -98,7 +101,7 @@ class Run:
         with self.console.guard("find the training loop"):
             self.job.thread_id = threading.get_ident()
             self.job.stacks.set_loop(frame)
-            COMPILES.hook()
+            self._compiles.hook()
 
     def begin_steps(self, number: int, count: int = 1) -> None:
         """`count` steps from `number` on are about to run, as one call. This is the hot path."""
@@ -142,7 +145,13 @@ class Run:
             progress.finished.append(((number, count, start), monotonic(), at_edge))
         if count or number != self.job.first_step:
             progress.reached = number + count - 1
-        progress.current = None
+        progress.paused_at, progress.current = monotonic(), None
+
+    def end_unannounced(self) -> None:
+        """The loop was left without a word. Its last step counts only if that was just now."""
+        recording = self._director.recording
+        if recording is None or not recording.marks.last_is_overlong():
+            self.end_loop()
 
     def cut_last_step(self) -> None:
         """It looked finished, but an exception ended it."""
@@ -184,7 +193,8 @@ class Run:
         self._lasts_while = None
         for part in (
             self._watcher.stop,
-            self._host_events.stop,
+            self._compiles.stop,
+            self.job.collections.stop,
             self._termination.disarm,
             self._stop_server,
             self._delivery.close,
@@ -234,8 +244,8 @@ class Run:
         director = self._director
         return director.is_recording or director.is_stopping or self._delivery.is_busy
 
-    def _on_host_event(self, event: HostEvent) -> None:
-        own = event.kind == "gc" or threading.get_ident() == self.job.thread_id
+    def _on_compile(self, event: HostEvent) -> None:
+        own = threading.get_ident() == self.job.thread_id
         if own:
             self._watcher.add(event)
         if recording := self._director.recording:
@@ -244,6 +254,8 @@ class Run:
     def _on_tick(self) -> None:
         with self.console.guard("watch the steps"):
             self._close_if_abandoned()
+            if self._termination.is_armed and not self._is_capturing():
+                self._termination.disarm()
             recording, usual = self._director.recording, self._watcher.step_time_s or 0.0
             window = recording and recording.plan.window
             # The window's last step is done, and no step has come to close it.
@@ -254,12 +266,13 @@ class Run:
 
     def _close_if_abandoned(self) -> None:
         if (wanted := self._lasts_while) and os.getpid() == self._pid:
-            threads = sys._current_frames()
-            top = threads.get(self.job.thread_id)
-            del threads
-            running = any(frame is wanted for frame in frames(top, deepest=10_000))
-            del top
-            if not running:
+            own = threading.get_ident() == self.job.thread_id
+            top = sys._getframe(1) if own else other_threads().get(self.job.thread_id)
+            stack = list(frames(top, deepest=10_000))
+            # A generator that yields while we walk through it loses its caller.
+            cut = stack and stack[-1].f_code.co_flags & _SUSPENDABLE
+            if not cut and wanted not in stack:
+                del top, stack
                 self.close("Training ended with an exception.")
 
     def _on_termination(self) -> None:

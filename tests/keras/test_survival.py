@@ -19,7 +19,8 @@ SETUP = """
         keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
         model.compile("sgd", "mse")
-        history = model.fit(np.ones((24, 4)), np.ones((24, 2)), 1, callbacks=list(callbacks), verbose=0)
+        data = np.ones((24, 4)), np.ones((24, 2))
+        history = model.fit(*data, 1, callbacks=list(callbacks), verbose=0)
         return history.history["loss"]
 
     def steps(profiler):

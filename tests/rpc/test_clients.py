@@ -5,8 +5,6 @@ import json
 import platform
 import subprocess
 import sys
-import time
-import urllib.request
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,7 @@ import tpuprof_hooks
 
 from support import xprof
 from support.paths import program
-from support.processes import eventually, free_port, python, script, started, tpuprof
+from support.processes import free_port, python, script, tpuprof
 from support.training import running
 
 
@@ -79,7 +77,7 @@ def test_xprof_s_capture_button(job):
 
         context = server.TBContext("out", server.DataProvider("out"), server.TBContext.Flags(False))
         route = server.ProfilePluginLoader().load(context).get_plugin_apps()["/capture_profile"]
-        form = {"service_addr": sys.argv[1], "duration": 500, "num_retry": 0, "is_tpu_name": "false"}
+        form = {"service_addr": sys.argv[1], "duration": 500, "num_retry": 0}
         answer = Client(route).post("/", query_string=form)
         assert answer.status_code == 200, answer.data
     """

@@ -50,7 +50,9 @@ def running(pause_s=0.004, **options):
     def loop():
         weights = initial()
         with profiler:
-            for _ in profiler.iterate(itertools.takewhile(lambda _: not done.is_set(), itertools.count())):
+            for _ in profiler.iterate(
+                itertools.takewhile(lambda _: not done.is_set(), itertools.count())
+            ):
                 weights = train_step(weights).block_until_ready()
                 time.sleep(pause_s)
                 training.set()

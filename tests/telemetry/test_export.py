@@ -13,7 +13,8 @@ JOB = """
 
     train(6, steps=(2, 4), on_capture=lambda _: print("captured", time.time()))
     from opentelemetry import metrics, trace
-    assert "Proxy" in repr(trace.get_tracer_provider()) and "Proxy" in repr(metrics.get_meter_provider())
+    assert "Proxy" in repr(trace.get_tracer_provider())
+    assert "Proxy" in repr(metrics.get_meter_provider())
 """
 
 

@@ -190,3 +190,11 @@ def test_lines_and_spans_are_rate_limited_and_a_new_place_still_shows(warnings_o
     assert [w.split()[2] for w in warnings_of_ours(True)] == ["0", "1000"]
     assert 5 < len(sent) < 12
     assert sent[-1].step == 1000
+
+
+def test_a_hang_between_epochs_is_reported(monkeypatch, warnings_of_ours):
+    monkeypatch.setattr(watcher, "HANG_IN_PAUSE_S", 0.3)
+    with tpuprof_hooks.capture(steps=[]) as profiler:
+        list(profiler.iterate(range(4)))
+        (warning,) = eventually(warnings_of_ours)
+    assert warning.startswith("tpuprof: no step has begun since step 3")

@@ -4,7 +4,7 @@ Timed events give the exact intervals. Stack samples share out the rest, and nam
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from tpuprof_hooks.summary import Source
 
 # Shorter gaps between two calls are the cost of making the calls.
 _SHORTEST_GAP_PS = 500_000_000
+_SAMPLE_DELAY_PS = 3_000_000_000
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,11 @@ class HostActivity:
             return [_timed(profile, event) for event in events if event.kind == kind]
 
         self.pauses = timed("pause")
-        self.collections = timed("gc")
+        # The sampler waits for the GIL during a collection, and then sees the line that caused it.
+        self.collections = [
+            replace(c, source=self.source_in(Intervals.of([c.start], [c.end + _SAMPLE_DELAY_PS])))
+            for c in timed("gc")
+        ]
         self.compiles = timed("compile")
         waits = covered(timed("input"))
         on_jax = seen is not None and seen.framework == "jax"
@@ -127,7 +132,10 @@ class HostActivity:
 
     def places_in(self, time: Intervals) -> list[Place]:
         """The places of the samples taken during `time`, the most frequent first."""
-        counts = Counter(self._indices[time.contains(self._times)].tolist())
+        if not len(time):
+            return []
+        near = slice(*np.searchsorted(self._times, (time.start[0], time.end[-1])))
+        counts = Counter(self._indices[near][time.contains(self._times[near])].tolist())
         return [self._places[index] for index, _ in counts.most_common()]
 
     def source_in(self, time: Intervals) -> Source | None:

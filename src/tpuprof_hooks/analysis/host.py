@@ -63,6 +63,9 @@ class HostTrace:
         ]
         busiest = marks if len(marks) else calls
         self._line = int(np.bincount(busiest.line).argmax()) if len(busiest) else -1
+        # Validation has marks of its own, under another name.
+        if len(marks):
+            marks = marks[marks.name == np.bincount(marks.name).argmax()]
         self.marks = self._outermost(marks)
         self.calls = self._read_calls(self._outermost(calls))
 

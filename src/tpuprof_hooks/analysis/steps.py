@@ -76,7 +76,10 @@ def _native_marks(profile: Profile) -> Steps | None:
     if not len(marks):
         return None
     edges = np.append(marks.start, marks.end[-1])
-    return Steps(marks.stat("step_num").tolist(), [1] * len(marks), edges, edges)
+    numbers = marks.stat("step_num").tolist()
+    if numbers != sorted(set(numbers)):  # They begin again in each epoch.
+        numbers = list(range(numbers[0], numbers[0] + len(marks)))
+    return Steps(numbers, [1] * len(marks), edges, edges)
 
 
 def _device_steps(profile: Profile) -> Steps | None:

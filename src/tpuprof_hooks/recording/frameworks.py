@@ -40,9 +40,9 @@ def backends(stated: str | None) -> list[Backend]:
     if stated:
         return [TensorFlowBackend()]
     # It may yet turn out to be either. JAX's recording waits until JAX starts.
-    if "tensorflow" in sys.modules:
-        return [TensorFlowBackend(), *([JaxBackend()] if "jax" in sys.modules else [])]
-    if "jax" in sys.modules or importlib.util.find_spec("jax"):
+    if sys.modules.get("tensorflow"):
+        return [TensorFlowBackend(), *([JaxBackend()] if sys.modules.get("jax") else [])]
+    if sys.modules.get("jax") or importlib.util.find_spec("jax"):
         return [JaxBackend()]
     if importlib.util.find_spec("tensorflow"):
         return [TensorFlowBackend()]

@@ -20,7 +20,7 @@ def is_initialised() -> bool:
     We never start it: jax.distributed.initialize() would then raise, and in a TensorFlow job
     it would take most of the GPU's memory.
     """
-    if "jax" not in sys.modules:
+    if not sys.modules.get("jax"):
         return False
     return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", True))
 

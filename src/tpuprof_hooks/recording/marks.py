@@ -1,5 +1,6 @@
 """Keeps the steps of one recording. Only the training thread adds to them."""
 
+import itertools
 import time
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,12 @@ class StepMarks:
 
     def end(self) -> None:
         self.last_end_ns = time.time_ns()
+
+    def last_is_overlong(self) -> bool:
+        """Whether the latest step has by now lasted far longer than any before it."""
+        starts = [begun[2] for begun in self._begun]
+        longest = max((b - a for a, b in itertools.pairwise(starts)), default=None)
+        return longest is not None and time.time_ns() - starts[-1] > 2 * longest + 100_000_000
 
     def correct(self, count: int) -> None:
         """The latest call ran `count` steps after all.

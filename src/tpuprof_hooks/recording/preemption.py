@@ -2,9 +2,13 @@
 
 The handler is there only while a capture is in flight. A Python handler runs when the main
 thread next runs Python, so a permanent one would make a hung job deaf to SIGTERM.
+
+jax.distributed installs a handler in C, which the signal module can neither see nor call. So we
+look at the C level too, and touch nothing while a handler there is not Python's.
 """
 
 import ctypes
+import functools
 import os
 import signal
 import threading
@@ -12,59 +16,93 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+_ADDRESS = ctypes.c_void_p
+_get_native = ctypes.PYFUNCTYPE(_ADDRESS, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_native = ctypes.PYFUNCTYPE(_ADDRESS, ctypes.c_int, _ADDRESS)(("PyOS_setsig", ctypes.pythonapi))
 
-def _native_handler() -> int:
-    """The address of the C handler: 0 for the default action."""
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)
-    return int(prototype(("PyOS_getsig", ctypes.pythonapi))(signal.SIGTERM) or 0)
+
+@functools.cache
+def _python_s_handler() -> int | None:
+    """The C function behind every Python handler, seen on a signal that is ignored anyway."""
+    spare = getattr(signal, "SIGURG", None)
+    if spare is None or _get_native(spare):
+        return None
+    signal.signal(spare, lambda *_: None)
+    address = int(_get_native(spare))
+    signal.signal(spare, signal.SIG_DFL)
+    return address
+
+
+def _is_python_s() -> bool:
+    """Whether SIGTERM has its default action or a Python handler."""
+    return _get_native(signal.SIGTERM) in (None, _python_s_handler())
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 class TerminationGuard:
     def __init__(self, save: Callable[[], None]) -> None:
         self._save = save
-        self._pid = os.getpid()
-        self._previous: Any = None
+        self._lock = threading.RLock()
+        self._handler: _Handler | None = None
 
     @property
     def is_armed(self) -> bool:
-        return self._previous is not None
+        return self._handler is not None
 
     def arm(self) -> None:
-        if self.is_armed or threading.current_thread() is not threading.main_thread():
+        if not _on_main_thread():
             return
-        previous = signal.getsignal(signal.SIGTERM)
-        # jax.distributed installs a handler that Python cannot see or call. It must stay.
-        unseen = previous == signal.SIG_DFL and _native_handler()
-        if previous is not None and previous != signal.SIG_IGN and not unseen:
-            self._previous = previous
-            signal.signal(signal.SIGTERM, _Handler(self._on_signal, previous))
+        with self._lock:
+            if self.is_armed and not _get_native(signal.SIGTERM):
+                self.disarm()
+            previous = signal.getsignal(signal.SIGTERM)
+            if not self.is_armed and previous is not None and _is_python_s():
+                self._handler = _Handler(self._save, previous)
+                signal.signal(signal.SIGTERM, self._handler)
 
     def disarm(self) -> None:
-        if not self.is_armed or threading.current_thread() is not threading.main_thread():
-            return
-        current = signal.getsignal(signal.SIGTERM)
-        if isinstance(current, _Handler) and current.before == self._on_signal:
-            signal.signal(signal.SIGTERM, self._previous)
-        self._previous = None
-
-    def _on_signal(self) -> None:
-        if self.is_armed and os.getpid() == self._pid:
-            self._save()
+        """From another thread, which cannot use the signal module, this restores the default
+        action alone. That is the case that matters: any Python handler makes a hung job deaf.
+        """
+        with self._lock:
+            if (handler := self._handler) is None:
+                return
+            ours = signal.getsignal(signal.SIGTERM) is handler and _is_python_s()
+            if _on_main_thread():
+                self._handler = handler.before = None
+                if ours:
+                    signal.signal(signal.SIGTERM, handler.previous)
+            elif ours and handler.previous == signal.SIG_DFL:
+                _set_native(signal.SIGTERM, None)
 
 
 class _Handler:
     """Goes on to the handler that it replaced, even if the user has since chained to this one."""
 
     def __init__(self, before: Callable[[], None], previous: Any) -> None:
-        self.before = before
-        self._previous = previous
+        self.before: Callable[[], None] | None = before
+        self.previous = previous
+        self._pid = os.getpid()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         try:
-            self.before()
+            if self.before and os.getpid() == self._pid:
+                self.before()
         finally:
-            if callable(self._previous):
-                self._previous(number, frame)
+            if callable(self.previous):
+                self.previous(number, frame)
             elif isinstance(signal.getsignal(number), _Handler):
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
+
+
+def _leave_forked_child() -> None:
+    while isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler) and _is_python_s():
+        signal.signal(signal.SIGTERM, handler.previous)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_forked_child)

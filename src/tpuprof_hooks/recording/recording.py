@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tpuprof_hooks import units
@@ -17,6 +17,7 @@ from tpuprof_hooks.plan import NotCapturedError, Plan
 from tpuprof_hooks.recording import frameworks
 from tpuprof_hooks.recording.backend import Levels, giving_way
 from tpuprof_hooks.recording.controller import CONTROLLER
+from tpuprof_hooks.recording.garbage import Collections
 from tpuprof_hooks.recording.jax_backend import JaxBackend
 from tpuprof_hooks.recording.marks import StepMarks
 from tpuprof_hooks.recording.sampler import Sampler
@@ -45,6 +46,7 @@ class Job:
     thread_id: int
     max_duration_s: float
     framework: str | None = None
+    collections: Collections = field(default_factory=Collections)
     hints: Hints = Hints()  # noqa: RUF009
     first_step: int | None = None
 
@@ -247,7 +249,7 @@ class Recording:
             ends_with_step=self._ends_with_step,
             first_step=job.first_step,
             steps=self.marks.result(self._end_ns),
-            events=tuple(self._events),
+            events=(*self._events, *job.collections.between(self._start_ns, self._end_ns)),
             samples=self._sampler.result(),
             hints=job.hints,
             devices=main.devices(),

@@ -1,13 +1,11 @@
 """Samples the training thread's stack while a capture records."""
 
 import random
-import sys
-import threading
 import time
 from collections import Counter
 
 from tpuprof_hooks.observations import Place, Samples
-from tpuprof_hooks.recording.stacks import StackReader
+from tpuprof_hooks.recording.stacks import StackReader, other_threads
 from tpuprof_hooks.summary import Source
 
 PERIOD_S = 0.002
@@ -33,9 +31,7 @@ class Sampler:
     def sample(self, thread_id: int, inputs_unseen: bool) -> None:
         """`inputs_unseen`: the thread can wait for data inside a graph, with no sign of it."""
         now = time.time_ns()
-        threads = sys._current_frames()
-        # Our own frame in its own local would be a cycle that holds every thread's locals.
-        del threads[threading.get_ident()]
+        threads = other_threads()
         frame = threads.pop(thread_id, None)
         if frame is None:
             return

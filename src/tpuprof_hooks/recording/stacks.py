@@ -2,10 +2,14 @@
 
 import enum
 import functools
+import gc
 import inspect
 import linecache
+import operator
 import re
+import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -42,8 +46,9 @@ _CHORE = re.compile(
 # Native code leaves no frame, so these go by the text of the calling line.
 _SYNC_LINE = re.compile(r"block_until_ready|\b(np|numpy)\.(asarray|array|save\w*|isnan|isfinite)\(")
 _NEXT_LINE = re.compile(r"\bnext\(")
+_FOR_LINE = re.compile(r"\s*for\s.*\sin\s")
 _LOADER_NAME = re.compile(
-    r"__next__$|_*(load|fetch|read|get|next|make|sample|decode|generate|prepare)_?\w*?"
+    r"__(next|getitem)__$|_*(load|fetch|read|get|next|make|sample|decode|generate|prepare)_?\w*?"
     r"(batch|example|image|sample|data)(es|s)?$"
 )
 
@@ -74,6 +79,20 @@ def frames(frame: FrameType | None, deepest: int = 256) -> Iterator[FrameType]:
             return
         yield frame
         frame = frame.f_back
+
+
+def other_threads() -> dict[int, FrameType]:
+    """Every other thread's innermost frame.
+
+    In Python 3.11 a collection inside sys._current_frames() can deadlock the process. These
+    three calls run within one bytecode, so no other thread sees the collector switched off.
+    """
+    calls = (gc.disable, sys._current_frames, gc.enable if gc.isenabled() else gc.disable)
+    threads: Any
+    _, threads, _ = map(operator.call, calls)
+    # Our own frame in its own local would be a cycle that holds every thread's locals.
+    del threads[threading.get_ident()]
+    return dict(threads)
 
 
 def _module(frame: FrameType) -> str:
@@ -163,9 +182,8 @@ class StackReader:
             code = inner.f_code
             iterates = code.co_name == "__next__" or bool(code.co_flags & inspect.CO_GENERATOR)
             if outer.f_code in self._loop:
-                return (iterates and code.co_name != "<genexpr>") or bool(
-                    _LOADER_NAME.match(code.co_name)
-                )
+                fetches = _LOADER_NAME.match(code.co_name) or _FOR_LINE.match(_text(outer))
+                return (iterates and code.co_name != "<genexpr>") or bool(fetches)
             if iterates and _Role.USER in role and _NEXT_LINE.search(_text(outer)):
                 return True
         return False

@@ -13,7 +13,7 @@ from tpuprof_hooks.recording.backend import Levels, exported_file
 
 def is_initialised() -> bool:
     """Whether TensorFlow has run anything. After that the job cannot configure its devices."""
-    if "tensorflow" not in sys.modules:
+    if not sys.modules.get("tensorflow"):
         return False
     try:
         context = sys.modules["tensorflow.python.eager.context"].context_safe()

@@ -12,6 +12,11 @@ _MOST_FINDINGS = 4
 
 
 def idle_fraction(summary: Summary) -> float | None:
+    """During the steps, pauses aside; or without steps, during the capture."""
+    working = [summary.mean_part_s(part) for part in ("device_s", "collective_s")]
+    if summary.step_time_s and None not in working:
+        total = summary.step_time_s.mean - (summary.mean_part_s("paused_s") or 0)
+        return max(1 - sum(filter(None, working)) / total, 0) if total > 0 else None
     known = [d.idle_fraction for d in summary.devices if d.idle_fraction is not None]
     return sum(known) / len(known) if known else None
 
@@ -30,6 +35,8 @@ def headline(summary: Summary) -> str:
         if len(steps) > 1:
             uneven = times.max > 2 * times.p50
             text += f" on average (median {units.duration(times.p50)})" if uneven else " each"
+        if (paused := summary.mean_part_s("paused_s") or 0) > 0.05 * times.mean:
+            text += f", {units.duration(paused)} of it between epochs"
     if (idle := idle_fraction(summary)) is not None:
         devices = "device was" if len(summary.devices) == 1 else "devices were"
         text += f"; the {devices} idle {idle:.0%} of the time"

@@ -61,7 +61,7 @@ class AutoCapture:
         began = self._clock()
         wait_for_arrays(lambda: self._clock() - began < self._options.max_duration_secs)
         saved_s = (slowdown.now_s - slowdown.before_s) * slowdown.baseline_steps + ahead_s
-        if self._clock() - began >= 0.75 * saved_s:
+        if self._clock() - began >= 0.9 * saved_s:
             return False
         self._taken += 1
         self._not_before = self._clock() + self._options.slowdown_cooldown_secs

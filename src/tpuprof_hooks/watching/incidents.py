@@ -1,6 +1,5 @@
 """Reports stalls, hangs and late compiles, in the log and as spans, at a bounded rate."""
 
-import sys
 import threading
 import time
 import traceback
@@ -10,6 +9,7 @@ from types import FrameType
 from tpuprof_hooks import units
 from tpuprof_hooks.console import Console
 from tpuprof_hooks.observations import HostEvent, Place
+from tpuprof_hooks.recording.stacks import other_threads
 from tpuprof_hooks.telemetry.spans import Incident
 from tpuprof_hooks.telemetry.telemetry import Telemetry
 
@@ -73,7 +73,7 @@ class Incidents:
         message += (
             f", in {place.callee}" if place.source and place.callee and cause == "user" else ""
         )
-        times = self._unix_ns(start), self._unix_ns(end)
+        times = self.unix_ns(start), self.unix_ns(end)
         self._report(
             Incident("stall", step, *times, f"{message}.", place.source, cause, lost_s, stack)
         )
@@ -86,7 +86,7 @@ class Incidents:
             message = f"no step has begun since step {step}, {waited} ago"
         message += f", now in {place.source}" if place.source else ""
         stacks = _all_stacks()
-        times = self._unix_ns(start), self._unix_ns(now)
+        times = self.unix_ns(start), self.unix_ns(now)
         incident = Incident(
             "stall", step, *times, f"{message}.", place.source, "hang", None, stacks
         )
@@ -121,14 +121,13 @@ class Incidents:
         if spans.allows() and (hang or self._spans.allows()):
             self._telemetry.incident(incident, urgent=hang)
 
-    def _unix_ns(self, moment: float) -> int:
+    def unix_ns(self, moment: float) -> int:
         return time.time_ns() - int((self._clock() - moment) * 1e9)
 
 
 def _all_stacks() -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    threads = sys._current_frames()
-    del threads[threading.get_ident()]
+    threads = other_threads()
     return "".join(
         f"Thread {names.get(ident, ident)}:\n{stack_text(frame)}"
         for ident, frame in threads.items()

@@ -7,7 +7,7 @@ Call = tuple[int, int, float]
 
 
 class Progress:
-    __slots__ = ("current", "finished", "in_step", "input_s", "reached", "times_input")
+    __slots__ = ("current", "finished", "in_step", "input_s", "paused_at", "reached", "times_input")
 
     def __init__(self) -> None:
         self.current: Call | None = None
@@ -16,8 +16,9 @@ class Progress:
         self.finished: deque[tuple[Call, float, bool]] = deque(maxlen=1 << 16)
         # False between two `with profiler.step()` blocks.
         self.in_step = True
-        # The last step before a pause.
+        # The last step before a pause, and when that began.
         self.reached: int | None = None
+        self.paused_at = 0.0
         # The total wait for input, where the front door can time it.
         self.times_input = False
         self.input_s = 0.0

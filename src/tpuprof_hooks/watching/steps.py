@@ -3,6 +3,7 @@
 import statistics
 import sys
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tpuprof_hooks.observations import HostEvent, Place
@@ -26,14 +27,11 @@ class Evidence:
 
     places: Counter[Place] = field(default_factory=Counter)
     stacks: dict[Place, str] = field(default_factory=dict)
-    events: list[HostEvent] = field(default_factory=list)
+    compiles: list[HostEvent] = field(default_factory=list)
 
     @property
     def place(self) -> Place:
         return self.places.most_common(1)[0][0] if self.places else Place("user")
-
-    def seconds(self, kind: str) -> float:
-        return sum(e.end_ns - e.start_ns for e in self.events if e.kind == kind) / 1e9
 
 
 @dataclass(slots=True)
@@ -51,8 +49,14 @@ class Finished:
 
 class StepJudge:
     def __init__(
-        self, incidents: Incidents, telemetry: Telemetry, auto: AutoCapture | None
+        self,
+        incidents: Incidents,
+        telemetry: Telemetry,
+        auto: AutoCapture | None,
+        collecting_s: Callable[[float, float], float],
     ) -> None:
+        """`collecting_s` gives the garbage collector's time between two moments."""
+        self._collecting_s = collecting_s
         self._incidents = incidents
         self._telemetry = telemetry
         self._auto = auto
@@ -129,10 +133,7 @@ class StepJudge:
     def _stalled(self, call: Finished, lost: float, pace: Pace) -> None:
         evidence = call.evidence or Evidence()
         place = evidence.place
-        cause: str = place.activity
-        if evidence.seconds("gc") >= lost / 2:
-            longest = max(evidence.events, key=lambda e: (e.kind == "gc", e.end_ns - e.start_ns))
-            cause, place = "gc", Place("user", longest.source)
+        cause = "gc" if self._collecting_s(call.start, call.end) >= lost / 2 else place.activity
         stack = evidence.stacks.get(place, "")
         self._incidents.stall(call.number, call.start, call.end, lost, cause, place, stack)
         self._telemetry.measure(lambda metrics: metrics.stall(lost, cause))
@@ -160,7 +161,7 @@ class StepJudge:
 
     def _compiled(self, call: Finished, evidence: Evidence) -> bool:
         """Report the call's compiles, and say whether they explain its time."""
-        compiles = [event for event in evidence.events if event.kind == "compile"]
+        compiles = evidence.compiles
         own = [event for event in compiles if not _is_library_function(event.name or "")]
         if own and self.calls > _WARM_UP_CALLS:
             # TensorFlow traces inner functions too; the outermost is reported last.
@@ -170,7 +171,8 @@ class StepJudge:
             if self._auto and call.steady:
                 self._feed(self._auto, (call.end - call.start) / call.count, call)
         untimed = any(event.start_ns == event.end_ns for event in own)
-        return untimed or evidence.seconds("compile") >= (call.end - call.start) / 2
+        compile_s = sum(event.end_ns - event.start_ns for event in compiles) / 1e9
+        return untimed or compile_s >= (call.end - call.start) / 2
 
 
 def _waits_for_device(call: Finished) -> bool:

@@ -1,6 +1,5 @@
 """The thread that watches the whole run. The training thread only leaves it timestamps."""
 
-import sys
 import threading
 import time
 from collections import deque
@@ -9,8 +8,8 @@ from types import FrameType
 
 from tpuprof_hooks.observations import HostEvent, Place
 from tpuprof_hooks.recording import frameworks
-from tpuprof_hooks.recording.host_events import HostEvents
 from tpuprof_hooks.recording.recording import Job
+from tpuprof_hooks.recording.stacks import other_threads
 from tpuprof_hooks.telemetry.telemetry import Telemetry
 from tpuprof_hooks.watching.auto_capture import AutoCapture
 from tpuprof_hooks.watching.incidents import Incidents, stack_text
@@ -24,7 +23,7 @@ _MOST_PLACES = 64
 # When a step that goes on is reported. Compiling, and whatever follows a loop, may take long.
 HANG_S, _HANG_STEPS = 10.0, 20
 _HANG_BETWEEN_STEPS_S = 60.0
-_HANG_COMPILING_S = 600.0
+_HANG_COMPILING_S = HANG_IN_PAUSE_S = 600.0
 
 
 class Watcher:
@@ -33,7 +32,6 @@ class Watcher:
         job: Job,
         progress: Progress,
         telemetry: Telemetry,
-        host_events: HostEvents,
         auto: AutoCapture | None,
         is_disturbed: Callable[[], bool],
         on_tick: Callable[[], None],
@@ -41,19 +39,18 @@ class Watcher:
         self._job = job
         self._progress = progress
         self._telemetry = telemetry
-        self._host_events = host_events
         self._quick = auto is not None
         self._is_disturbed = is_disturbed
         self._on_tick = on_tick
         self._incidents = Incidents(job.console, telemetry)
-        self._judge = StepJudge(self._incidents, telemetry, auto)
+        self._judge = StepJudge(self._incidents, telemetry, auto, self._collecting_s)
         self._events: deque[tuple[Call | None, HostEvent]] = deque(maxlen=4096)
         # By the start of the call that it is about.
         self._evidence: dict[float, Evidence] = {}
         self._hung: Call | None = None
         self._was_disturbed = False
         self._ticked = self._memory_read = time.monotonic()
-        self._input_s, self._gc_ns = 0.0, 0
+        self._input_s = self._gc_s = 0.0
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tpuprof-watcher", daemon=True)
         self.state = "waiting"
@@ -71,7 +68,7 @@ class Watcher:
             self._thread.join(5)
 
     def add(self, event: HostEvent) -> None:
-        """Safe from any thread, and from inside the garbage collector."""
+        """Take a compile, on the training thread."""
         self._events.append((self._progress.current, event))
 
     def _run(self) -> None:
@@ -100,11 +97,13 @@ class Watcher:
         estimates_input = self._telemetry.has_metrics and not self._progress.times_input
         place = None
         if call and (overdue or estimates_input):
-            frame = sys._current_frames().get(self._job.thread_id)
+            frame = other_threads().get(self._job.thread_id)
             if frame and call is self._progress.current:
                 place = self._job.stacks.place(frame)
                 if overdue:
                     self._note_overdue(call, frame, place, now - call[2], usual)
+        if call is None:
+            self._check_pause(now)
         self.state = self._state(call, now, usual)
         self._measure(place, since)
         if self._telemetry.has_metrics:
@@ -120,10 +119,10 @@ class Watcher:
         count = len(finished)
         while self._events:
             call, event = self._events.popleft()
-            if event.kind == "compile" and (seconds := (event.end_ns - event.start_ns) / 1e9):
+            if seconds := (event.end_ns - event.start_ns) / 1e9:
                 self._telemetry.measure(lambda metrics, s=seconds: metrics.compile(s))  # type: ignore[misc]
-            if call and len((evidence := self._evidence_for(call)).events) < 1024:
-                evidence.events.append(event)
+            if call and len((evidence := self._evidence_for(call)).compiles) < 1024:
+                evidence.compiles.append(event)
         disturbed = self._is_disturbed()
         steady, self._was_disturbed = not (disturbed or self._was_disturbed), disturbed
         start = 0.0
@@ -134,6 +133,19 @@ class Watcher:
         if count:
             self._telemetry.connect_soon()
             self._evidence = {key: value for key, value in self._evidence.items() if key > start}
+
+    def _collecting_s(self, start: float, end: float) -> float:
+        events = self._job.collections.between(*map(self._incidents.unix_ns, (start, end)))
+        return sum(event.end_ns - event.start_ns for event in events) / 1e9
+
+    def _check_pause(self, now: float) -> None:
+        """Validation and the end of an epoch may take long, but they too can hang."""
+        step, since = self._progress.reached, self._progress.paused_at
+        if step is not None and now - since > HANG_IN_PAUSE_S and self._hung != (step, 0, since):
+            self._hung = (step, 0, since)
+            frame = other_threads().get(self._job.thread_id)
+            place = self._job.stacks.place(frame) if frame else Place("user")
+            self._incidents.hang(step, since, False, place)
 
     def _evidence_for(self, call: Call) -> Evidence:
         return self._evidence.setdefault(call[2], Evidence())
@@ -166,6 +178,8 @@ class Watcher:
         return ("stalled" if self._progress.in_step else "idle") if late else "training"
 
     def _measure(self, place: Place | None, since_s: float) -> None:
+        total_s = self._job.collections.total_s()
+        gc_s, self._gc_s = total_s - self._gc_s, total_s
         if not self._telemetry.has_metrics:
             return
         progress = self._progress
@@ -174,8 +188,6 @@ class Watcher:
         if progress.times_input:
             total = progress.input_s
             input_s, self._input_s = total - self._input_s, total
-        total_ns = self._host_events.gc_total_ns
-        gc_s, self._gc_ns = (total_ns - self._gc_ns) / 1e9, total_ns
         self._telemetry.measure(lambda metrics: metrics.host_time(input_s, gc_s))
         if self._stop.is_set() or self._ticked - self._memory_read >= _MEMORY_EVERY_S:
             self._memory_read = self._ticked

@@ -51,7 +51,7 @@ def _compiled_again(judge: Judge) -> list[Timed]:
     profile, steps = timeline.profile, timeline.steps
     seen = profile.observations
     warm_from = timeline.edges[0]
-    if len(steps) and (not seen or steps.inferred or steps.numbers[0] == seen.first_step):
+    if len(steps) and (not (seen and seen.steps) or steps.numbers[0] == seen.first_step):
         # A first step's outputs often differ from its inputs in type or placement, so that the
         # second compiles too.
         cold = any(event.start < steps.host_edges[1] for event in judge.host.compiles)

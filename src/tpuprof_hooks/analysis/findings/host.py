@@ -30,11 +30,11 @@ def host_sync(judge: Judge) -> Iterator[Finding]:
     source = place.source
     advice = "Read device values every few steps only, or one step late."
     seen = timeline.profile.observations
-    if seen and seen.hints.batch_end_hook and (place.in_loop or not source):
-        source = seen.hints.batch_end_hook
+    if seen and (callback := seen.hints.batch_end_callback) and (place.in_loop or not source):
+        source = seen.hints.batch_end_hook or source
         advice = (
-            "Keras fetches the logs for any batch-end hook. "
-            "Set async_safe = True on the callback, or use an epoch-end hook."
+            f"Keras fetches the logs after every batch because {callback} has a batch-end hook. "
+            "If that hook leaves the model alone, set async_safe = True on the callback."
         )
     waited = units.duration(float(waits.sum()) / judge.step_count)
     what = f"lost because the loop blocks on a device value{f' in {source}' if source else ''}"

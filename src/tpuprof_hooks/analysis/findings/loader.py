@@ -52,6 +52,9 @@ def loader_source(timeline: Timeline, waits: Intervals) -> tuple[Source | None, 
 def _slow_stage(judge: Judge, waits: Intervals) -> str | None:
     """The stage that was at work during the waits while none of its inputs was."""
     stages = judge.timeline.profile.host.dataset_stages()
+    seen = judge.timeline.profile.observations
+    if seen and seen.hints.loader and any(path.endswith("Generator") for path in stages):
+        return None  # Keras built this pipeline around a loader written in Python.
     inputs: dict[str, list[Intervals]] = {}
     for path, time in stages.items():
         inputs.setdefault(path.rpartition("::")[0], []).append(time)

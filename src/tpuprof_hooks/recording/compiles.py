@@ -1,11 +1,6 @@
-"""Listens for compiles and garbage collections.
-
-Listeners run inside the user's calls, on any thread and at any allocation. So they take no
-lock, and nothing that they raise gets out.
-"""
+"""Listens for compiles. Listeners run inside the user's calls, so nothing gets out of them."""
 
 import contextlib
-import gc
 import importlib
 import re
 import sys
@@ -17,16 +12,14 @@ from typing import Any
 from tpuprof_hooks.observations import FENCE_NAME, HostEvent
 from tpuprof_hooks.recording.stacks import StackReader
 
-_SHORTEST_COLLECTION_NS = 500_000
 _PHASE_GAP_NS = 50_000_000
 _MOST_NAMES = 10_000
 _JIT_NAME = re.compile(r"p?(?:jit|map)(?:\((.*)\)|_(.*))")
 
-Sink = Callable[[HostEvent], None]
 _Listener = Callable[[str, int, bool], None]
 
 
-class _Compiles:
+class _Hooks:
     """One for the process, since jax 0.6 cannot take a listener back."""
 
     def __init__(self) -> None:
@@ -38,7 +31,7 @@ class _Compiles:
     def hook(self) -> None:
         """Hook the frameworks that have been imported by now."""
         for name in ("jax", "tensorflow"):
-            if name in sys.modules and name not in self._hooked:
+            if sys.modules.get(name) and name not in self._hooked:
                 self._hooked.add(name)
                 with contextlib.suppress(ImportError, AttributeError):
                     if name == "jax":
@@ -69,7 +62,8 @@ class _Compiles:
     def _on_tensorflow_trace(self, function: Any) -> None:
         """TensorFlow says that it traced a function, but not how long that took."""
         with contextlib.suppress(Exception):
-            self._report(str(function.graph.name), 0)
+            if not (name := str(function.graph.name)).startswith("Dataset_"):
+                self._report(name, 0)
 
     def _report(self, name: str, start_ns: int) -> None:
         repeated = name in self._names
@@ -79,45 +73,27 @@ class _Compiles:
             listener(name, start_ns, repeated)
 
 
-COMPILES = _Compiles()
+_HOOKS = _Hooks()
 
 
-class HostEvents:
-    """Passes compiles and collections to `sink`, on the thread where they happen."""
+class Compiles:
+    """Passes compiles to `sink`, on the thread where they happen."""
 
-    def __init__(self, stacks: StackReader, sink: Sink) -> None:
+    def __init__(self, stacks: StackReader, sink: Callable[[HostEvent], None]) -> None:
         self._stacks = stacks
         self._sink = sink
-        self._collection_start_ns = 0
-        self._asked_for = False
-        # Every collection counts here, the short ones too.
-        self.gc_total_ns = 0
 
     def start(self) -> None:
-        COMPILES.listeners += (self._on_compile,)
-        COMPILES.hook()
-        gc.callbacks.append(self._on_gc)
+        _HOOKS.listeners += (self._on_compile,)
+        _HOOKS.hook()
 
     def stop(self) -> None:
-        COMPILES.listeners = tuple(f for f in COMPILES.listeners if f != self._on_compile)
-        with contextlib.suppress(ValueError):
-            gc.callbacks.remove(self._on_gc)
+        _HOOKS.listeners = tuple(f for f in _HOOKS.listeners if f != self._on_compile)
+
+    def hook(self) -> None:
+        """Call this again whenever a framework may have been imported."""
+        _HOOKS.hook()
 
     def _on_compile(self, name: str, start_ns: int, repeated: bool) -> None:
         now, source = time.time_ns(), self._stacks.user_source(sys._getframe())
         self._sink(HostEvent("compile", start_ns or now, now, name, source, repeated))
-
-    def _on_gc(self, phase: str, info: dict[str, int]) -> None:
-        try:
-            now = time.time_ns()
-            if phase == "start":
-                self._collection_start_ns = now
-                # Python collects by itself only once the youngest generation is full.
-                self._asked_for = gc.get_count()[0] < gc.get_threshold()[0] or not gc.isenabled()
-            elif start := self._collection_start_ns:
-                self.gc_total_ns += max(now - start, 0)
-                if now - start >= _SHORTEST_COLLECTION_NS:
-                    source = self._stacks.user_source(sys._getframe(1))
-                    self._sink(HostEvent("gc", start, now, None, source, self._asked_for))
-        except Exception:
-            pass
