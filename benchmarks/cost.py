@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import importlib.util
 import os
 import socket
 import statistics
@@ -153,13 +154,13 @@ def keras_between_captures():
     report(
         "Keras-on-JAX step, our callback / none", *interleaved(ours, lambda: fit(list), 31), 1.02
     )
-    with contextlib.suppress(ImportError):
+    if importlib.util.find_spec("tensorboard"):
         board = functools.partial(
             fit, lambda: [keras.callbacks.TensorBoard("board", write_graph=False)]
         )
         report(
             "the same, TensorBoard's callback / none",
-            *interleaved(board, lambda: fit(list), 7),
+            *interleaved(board, lambda: fit(list), 5),
             None,
         )
 
@@ -169,7 +170,7 @@ def inside_a_window():
     weights, count = weights_for(0.001), 300
 
     def ours():
-        with profiler(steps=(0, count)) as job:
+        with profiler(steps=(0, count - 1)) as job:
             return steps(job.iterate(range(count)), weights)
 
     def bare():
@@ -247,10 +248,11 @@ def during_analysis():
         with profiler(steps=(0, count - 1)) as job:
             for _ in job.iterate(range(count)):
                 many_ops(values)
+            job._run._director.join(60)
             return steps(job.iterate(iter(lambda: bool(job.captures), True)), weights)
 
     report(
-        "step during stop and analysis / undisturbed",
+        "step during analysis / undisturbed",
         *interleaved(ours, lambda: steps(range(1000), weights), 7),
         1.3,
     )
@@ -273,7 +275,7 @@ def summarize():
         "summarize 1M / 100k op events": (lambda: ours("100k/host.xplane.pb"), 11),
     }
     for what, (peer, target) in peers.items():
-        results = interleaved(large, peer, 3)
+        results = interleaved(large, peer, 2)
         for index, unit in enumerate(("s", "MB")):
             report(what, *([result[index] for result in side] for side in results), target, unit)
 

@@ -1,6 +1,7 @@
 """`capture()` around real JAX loops."""
 
 import json
+import os
 import random
 import sys
 import threading
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import pytest
 
 import tpuprof_hooks
-from tpuprof_hooks.delivery import publisher
+from tpuprof_hooks.delivery import publisher, worker_process
 
 from support import xprof
 from support.processes import eventually
@@ -280,3 +281,18 @@ def test_code_after_a_loop_that_never_ended_is_not_its_last_step():
             weights = train_step(weights)
         time.sleep(1)
     assert numbers(profiler) == [[1, 2, 3]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has idle scheduling")
+def test_a_worker_that_gets_no_idle_time_is_started_again(monkeypatch, warnings_of_ours):
+    policies, start = [], worker_process._start
+
+    def starves(pid, answers):
+        policies.append(os.sched_getscheduler(pid))
+        return True
+
+    monkeypatch.setattr(worker_process, "_starves", starves)
+    monkeypatch.setattr(worker_process, "_start", lambda: policies.append("start") or start())
+    assert numbers(train(4, steps=1)) == [[1]]
+    assert warnings_of_ours() == []
+    assert policies in (["start", os.SCHED_IDLE, "start"], ["start"])  # A sandbox may refuse.

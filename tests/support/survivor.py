@@ -176,9 +176,9 @@ def taken_port():
 
 
 def killed_worker():
-    def run(original, self, spool):
+    def run(original, self, *arguments):
         threading.Thread(target=lambda: eventually(lambda: self._process).kill()).start()
-        return original(self, spool)
+        return original(self, *arguments)
 
     once(WorkerProcess, "run", run)
     yield {}, {}

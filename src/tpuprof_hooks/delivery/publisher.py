@@ -94,7 +94,11 @@ class Publisher:
                     spool.task, Task(files, seen, plan.trigger == "remote", plan.full_reply)
                 )
                 spool.request.write_bytes(plan.request.SerializeToString())
-                failure = self.worker.run(spool)
+                # A remote caller is waiting, and xprof's own process cannot be watched.
+                can_wait = plan.trigger != "remote" and catalog.XPROF_TOOLS.keys().isdisjoint(
+                    plan.request.tools
+                )
+                failure = self.worker.run(spool, can_wait)
             except (OSError, RuntimeError) as error:
                 failure = describe(error)
         if failure is None:

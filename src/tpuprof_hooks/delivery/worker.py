@@ -44,6 +44,8 @@ def process(spool: Spool) -> None:
     if task.wants_reply:
         write_whole(spool.reply, runner.reply_fields(task.full_reply).SerializeToString())
     results = spool.folder / "unfinished"
+    for left_over in (results, spool.results):
+        shutil.rmtree(left_over, ignore_errors=True)
     results.mkdir()
     statuses = runner.run(spool.assembled, host, results)
     results.rename(spool.results)

@@ -220,7 +220,8 @@ class Recording:
         sys.setswitchinterval(min(usual, _SWITCH_INTERVAL_S))
         try:
             while (left := self._remaining_s()) > 0:
-                if self._stop.wait(min(self._sampler.next_delay_s(), left)):
+                delay_s = self._sampler.next_delay_s(len(self.marks), self._limit_s - left)
+                if self._stop.wait(min(delay_s, left)):
                     break
                 self._sampler.sample(self._job.thread_id, inputs_unseen)
         finally:

@@ -11,6 +11,8 @@ from tpuprof_hooks.summary import Source
 PERIOD_S = 0.002
 # The period grows by PERIOD_S with each so many samples, which bounds a long capture's size.
 _SAMPLES_PER_PERIOD = 2500
+# This many steps can begin at once, however long they take.
+_QUEUED_STEPS = 40
 
 
 class Sampler:
@@ -23,9 +25,14 @@ class Sampler:
         # Our own generator: drawing from the global one would change the job's results.
         self._random = random.Random(0)
 
-    def next_delay_s(self) -> float:
-        """Jittered, so that the samples do not fall into step with the loop."""
-        period = PERIOD_S * (1 + len(self._times_ns) // _SAMPLES_PER_PERIOD)
+    def next_delay_s(self, steps: int, seconds: float) -> float:
+        """Jittered, so that the samples do not fall into step with the loop.
+
+        `steps` have begun in the `seconds` so far. Very quick ones feel each sample most, and
+        only a stall of several periods would be a finding in them.
+        """
+        quick = steps > max(_QUEUED_STEPS, seconds / PERIOD_S)
+        period = PERIOD_S * (1 + 2 * quick + len(self._times_ns) // _SAMPLES_PER_PERIOD)
         return period * (0.5 + self._random.random())
 
     def sample(self, thread_id: int, inputs_unseen: bool) -> None:

@@ -34,7 +34,7 @@ _SYNC = re.compile(
     r"jax\._src\.array:ArrayImpl\.(_value|__array__|__float__|__int__|__bool__|__format__)"
     r"|jax\._src\.\w+:(block_until_ready|device_get|effects_barrier)|jax\..*array_methods:_item"
     r"|tensorflow\.python\.framework\.ops:_EagerTensorBase\._numpy"
-    r"|keras\.src\..*:(pythonify_logs|convert_to_numpy)"
+    r"|keras\.src\..*:(pythonify_logs|convert_to_numpy|.*\._flush_futures|.*get_metrics_result.*)"
 )
 _WAIT = re.compile(r"(threading|queue|concurrent\.futures\.\w+|multiprocessing\.\w+|selectors):")
 # A framework's code that is not part of running a step.

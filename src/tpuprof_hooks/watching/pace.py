@@ -26,15 +26,20 @@ class Pace:
         # Device work that the host is ahead by, and has not yet waited for.
         self.ahead_s = 0.0
         self._quick: list[float] = []
+        self._since_wait = 0
 
     @property
     def expected_wait_s(self) -> float:
         """How long reading a device value could take now, with nothing wrong."""
-        return max(self.ahead_s + len(self._quick) * self.usual_s, QUEUE_DEPTH * self.usual_s)
+        # If the host has set the pace so far, the device's steps may be longer than the usual.
+        gaining = self._since_wait / max(self._since_wait - QUEUE_DEPTH, self._since_wait / 4, 1)
+        full_s = QUEUE_DEPTH * self.usual_s * max(gaining, 1)
+        return max(self.ahead_s + len(self._quick) * self.usual_s, full_s)
 
     def add(self, seconds: float, waited: bool = False) -> list[float]:
         """`waited` says that the host was seen waiting for the device in this step."""
         usual, quick = self.usual_s, self._quick
+        self._since_wait = 0 if waited else self._since_wait + 1
         count = len(quick) + 1
         owed = count * usual - sum(quick) - seconds
         if seconds < _QUICK * usual:
