@@ -11,7 +11,6 @@ from typing import IO
 
 from tpuprof_hooks.delivery.spool import Spool
 
-
 # With less than this share of a core, an analysis would take minutes.
 _CHECK_S, _LEAST_SHARE = 1.0, 0.05
 
