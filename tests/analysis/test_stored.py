@@ -1,0 +1,38 @@
+"""Captures that we recorded once and keep."""
+
+import json
+
+import pytest
+
+from tpuprof_hooks import summarize
+
+from support.paths import DATA
+
+
+def test_format_1_is_read_whole():
+    stored = json.loads((DATA / "format1.summary.json").read_text())
+    assert stored.items() <= summarize(DATA / "format1.summary.json").to_dict().items()
+    summary = summarize(DATA / "format1.xplane.pb.gz")
+    assert (summary.session_id, summary.trigger) == ("format1", "schedule")
+    assert [step.number for step in summary.steps] == [2, 3, 4, 5]
+    assert summary.step_time_s.mean == pytest.approx(stored["step_time_s"]["mean"])
+    assert (summary.findings[0].kind, summary.findings[0].source.function) == (
+        "input_bound",
+        "load",
+    )
+    assert summary.tools["op_profile"].status == "ok"
+
+
+def test_an_nvidia_capture_with_cuda_graphs_and_autotuning():
+    summary = summarize(DATA / "h200.xplane.pb.gz")
+    assert [step.number for step in summary.steps] == [0, 1, 2, 3, 4, 5]
+    assert summary.devices[0].kind == "NVIDIA H200"
+    assert not [op for op in summary.ops if "command_buffer" in op.name or "Redzone" in op.name]
+    in_graph = next(op for op in summary.ops if op.name == "loop_multiply_fusion")
+    assert (in_graph.scope, in_graph.count, in_graph.source.line) == ("loop", 15, 12)
+    # xprof gives this op, which is outside the graphs, 1164.767 µs.
+    sort = next(op for op in summary.ops if op.name == "fusion.5")
+    assert sort.self_time_s == pytest.approx(1164.767e-6)
+    finding = summary.findings[0]
+    assert (finding.kind, finding.steps) == ("recompilation", (4,))
+    assert "x changed from f32[1024,2048] to f32[1025,2048]" in finding.message
