@@ -51,6 +51,7 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
         self._trained: Any = None
         self._was_trained = False
         self._iterations: int | None = None
+        self._epoch_began_at: int | None = None
         # The number of the epoch's first step, once it is known.
         self._first: int | None = None
         self._batch: int | None = None
@@ -88,10 +89,9 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if run := self._run:
             with run.console.guard("count the steps"):
-                iterations = _iterations(self._trained)
                 if self._first is None:
-                    self._first = self._resumed_at(epoch, iterations)
-                self._iterations = iterations
+                    self._first = self._resumed_at(epoch, _iterations(self._trained))
+                self._epoch_began_at = _batches_trained(self._trained)
                 run.pause()
                 run.resume()
 
@@ -153,8 +153,8 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
         run.end_loop(count)
 
     def _ran_since(self, batch: int) -> int:
-        """How many steps the optimizer has taken since this batch of the epoch, or 0 if unknown."""
-        before, now = self._iterations, _iterations(self._trained)
+        """How many steps have run since this batch of the epoch, or 0 if unknown."""
+        before, now = self._epoch_began_at, _batches_trained(self._trained)
         return 0 if before is None or now is None else now - before - batch
 
     # tf_keras asks these of every callback.
@@ -183,6 +183,13 @@ def _iterations(model: Any) -> int | None:
         raw = getattr(optimizer, "_iterations", None)
         return int((optimizer.iterations if raw is None else raw).numpy())
     return None
+
+
+def _batches_trained(model: Any) -> int | None:
+    """tf_keras's optimizer may also count the step whose batch never came; its model does not."""
+    with contextlib.suppress(Exception):
+        return int(model._train_counter.numpy())
+    return _iterations(model)
 
 
 def _hints(stacks: StackReader, fit: FrameType | None) -> Hints:

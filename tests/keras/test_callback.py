@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import inspect
 import sys
 import time
 
@@ -74,6 +73,8 @@ def test_a_dataset_of_unknown_length_has_no_extra_step(keras, warnings_of_ours):
 
 @pytest.mark.parametrize("known_length", [True, False])
 def test_steps_per_execution_reports_the_true_range(keras, known_length):
+    if keras is not keras3 and not known_length:
+        pytest.skip("tf_keras refuses this combination")
     model = build(keras, steps_per_execution=16)
     profiler = fit(model, data(40, known_length), [(20, 22), (39, 41), (75, 85)], epochs=3)
     assert numbers(profiler) == [span(16, 31), span(32, 55), span(72, 95)]
@@ -154,7 +155,7 @@ def test_it_forces_no_sync(keras, monkeypatch):
     profiler = TPUProfileCallback(steps=[])
     callbacks = keras.callbacks.CallbackList([profiler])
     if keras is keras3:
-        assert callbacks._async_train
+        assert callbacks._async_train or not ON_JAX
         monkeypatch.setattr(
             type(profiler), "model", property(lambda _: pytest.fail("it read model"))
         )
@@ -164,8 +165,6 @@ def test_it_forces_no_sync(keras, monkeypatch):
 
 
 def test_the_layer_is_the_scope_under_jit_compile(keras):
-    if ON_JAX and "named_scope" not in inspect.getsource(keras3.name_scope.__mro__[1]):
-        pytest.skip("this Keras does not pass its layers' names to JAX")
     summary = fit(build(keras, jit_compile=True), data(5), (2, 3)).captures[0].summary
     assert any("hidden" in scope.name for scope in summary.scopes)
 

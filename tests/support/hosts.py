@@ -4,7 +4,7 @@ import numpy as np
 
 from tpuprof_hooks.summary import Device, Finding, Source, Step, StepTime, Summary
 
-LOADER = Source("/work/data.py", 41, "read_batch")
+LOADER = Source("/project/data.py", 41, "read_batch")
 FIRST_STEP = 100
 
 
