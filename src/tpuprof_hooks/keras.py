@@ -57,6 +57,7 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
         self._batch: int | None = None
         self._per_call = 1
         self._epoch_steps: int | None = None
+        self._last_length: int | None = None
 
     @property
     def address(self) -> str | None:
@@ -76,7 +77,7 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
             fit = next((frame for frame in frames(caller) if frame.f_code.co_name == "fit"), None)
             legacy = any(kind.__module__.startswith("tf_keras.") for kind in type(model).__mro__)
             framework = "tensorflow" if legacy else _keras.backend.backend()
-            self._first = self._batch = self._run = None
+            self._first = self._batch = self._last_length = self._run = None
             self._per_call = int(getattr(model, "steps_per_execution", None) or 1)
             self._epoch_steps = (self.params or {}).get("steps")
             self._iterations = _iterations(model)
@@ -148,7 +149,11 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
             count = self._epoch_steps - batch
         elif not getattr(self._trained, "stop_training", False):
             ran = self._ran_since(batch)
-            count = ran if -count < ran <= count else 0
+            # An unknown length is found by running out, and inside a graph the optimizer may
+            # count that call too.
+            ran_out = count == 1 and not self._epoch_steps and self._last_length in (None, batch)
+            count = ran if -count < ran <= count and not ran_out else 0
+        self._last_length = batch + count
         self._first = (self._first or 0) + batch + count
         run.end_loop(count)
 
