@@ -53,11 +53,7 @@ class HostActivity:
             return [_timed(profile, event) for event in events if event.kind == kind]
 
         self.pauses = timed("pause")
-        # The sampler waits for the GIL during a collection, and then sees the line that caused it.
-        self.collections = [
-            replace(c, source=self.source_in(Intervals.of([c.start], [c.end + _SAMPLE_DELAY_PS])))
-            for c in timed("gc")
-        ]
+        self.collections = [replace(c, source=self.collector([c])) for c in timed("gc")]
         self.compiles = timed("compile")
         waits = covered(timed("input"))
         on_jax = seen is not None and seen.framework == "jax"
@@ -140,6 +136,15 @@ class HostActivity:
 
     def source_in(self, time: Intervals) -> Source | None:
         return next((place.source for place in self.places_in(time) if place.source), None)
+
+    def collector(self, collections: list[Timed]) -> Source | None:
+        """The sampler waits for the GIL during a collection, and then sees the line that caused
+        it. Now and then it is late, and sees the loader or the framework that ran next.
+        """
+        ends = [event.end + _SAMPLE_DELAY_PS for event in collections]
+        places = self.places_in(Intervals.of([event.start for event in collections], ends))
+        own = [place for place in places if not place.in_loop and place.activity != "input"]
+        return next((place.source for place in (*own, *places) if place.source), None)
 
     def call_counts(self, starts: Ints, edges: Ints) -> Ints:
         """How many calls the loop itself made between each edge and the next."""

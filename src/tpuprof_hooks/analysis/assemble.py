@@ -2,6 +2,8 @@
 
 from collections.abc import MutableSequence
 
+import numpy as np
+
 from tpuprof_hooks.analysis.xspace import HOST_PLANE, Space, start_time_ns
 from tpuprof_hooks.observations import VOID_STAT
 from tpuprof_hooks.wire.xplane_pb2 import XEvent, XPlane, XSpace, XStat
@@ -10,9 +12,10 @@ from tpuprof_hooks.wire.xplane_pb2 import XEvent, XPlane, XSpace, XStat
 _GROUPING_STATS = ("_r", "_p", "_pt", "_c", "_ct")
 
 
-def assemble(space: XSpace, others: list[XSpace], host: str) -> None:
+def assemble(space: XSpace, others: list[XSpace], host: str, has_our_marks: bool) -> None:
     """Complete `space` in place."""
-    _remove_void_marks(space)
+    # tf_keras marks steps too, with numbers that begin again in each epoch.
+    _remove_marks(space, [VOID_STAT, "epoch_num"] if has_our_marks else [VOID_STAT])
     for other in others:
         _merge_host_plane(space, other)
     # XProf tells hosts apart by this as well as by the file's name.
@@ -24,11 +27,12 @@ def _host_plane(space: XSpace) -> XPlane:
     return space.planes.add(name=HOST_PLANE) if found is None else found
 
 
-def _remove_void_marks(space: XSpace) -> None:
+def _remove_marks(space: XSpace, stats: list[str]) -> None:
+    """Remove the step marks that have any of these stats."""
     plane = _host_plane(space)
-    if any(stat.name == VOID_STAT for stat in plane.stat_metadata.values()):
-        marks = Space(space).host.events([VOID_STAT], names="train".__eq__)
-        void = marks[marks.has(VOID_STAT)]
+    if any(stat.name in stats for stat in plane.stat_metadata.values()):
+        marks = Space(space).host.events(stats, names="train".__eq__)
+        void = marks[np.logical_or.reduce([marks.has(stat) for stat in stats])]
         for line, position in sorted(zip(void.line, void.position, strict=True), reverse=True):
             del plane.lines[int(line)].events[int(position)]
 

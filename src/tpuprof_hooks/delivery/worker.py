@@ -34,7 +34,7 @@ def process(spool: Spool) -> None:
     space, *others = [XSpace.FromString(Path(file).read_bytes()) for file in task.files] or [
         XSpace()
     ]
-    assemble(space, others, host)
+    assemble(space, others, host, bool(task.observations.steps))
     write_whole(spool.assembled, space.SerializeToString())
     space.MergeFromString(observation_plane.encode(task.observations))
     profile = read_profile(space)

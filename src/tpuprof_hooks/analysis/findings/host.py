@@ -75,14 +75,16 @@ def gc_pause(judge: Judge) -> Iterator[Finding]:
         or alone.seconds >= _LONG_COLLECTION_S
         or judge.matters(others, share=0.05, burst_s=_GC_BURST_S)
     )
+    long = (longest.end - longest.start) // 4
+    source = host.collector([c for c in host.collections if c.end - c.start >= long])
     what = "in Python's garbage collector"
     if longest.repeated:
-        what += f", called from {longest.source}" if longest.source else ""
+        what += f", called from {source}" if source else ""
         advice = "Call gc.collect() less often."
     else:
-        what += f", set off by allocations in {longest.source}" if longest.source else ""
+        what += f", set off by allocations in {source}" if source else ""
         advice = "Call gc.freeze() after set-up, or make fewer objects per step."
-    yield judge.finding("gc_pause", lost, what, advice, longest.source, warning=warning)
+    yield judge.finding("gc_pause", lost, what, advice, source, warning=warning)
 
 
 def dispatch_bound(judge: Judge) -> Iterator[Finding]:
