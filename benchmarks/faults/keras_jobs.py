@@ -77,7 +77,7 @@ def slow_pydataset(random, **options):
 
 @case(input_bound="decode_batch")
 def slow_pydataset_workers(random, **options):
-    data = SlowDataset(random.uniform(0.16, 0.2), workers=2, max_queue_size=2)
+    data = SlowDataset(random.uniform(0.3, 0.36), workers=2, max_queue_size=2)
     return fit(options, build(random), data)
 
 
