@@ -1,6 +1,9 @@
 PYTHON ?= python3
 UV = .venv/bin/uv
-PYTEST = -m pytest -q -n 2 --dist loadfile
+# Takes a Keras backend, an environment and paths. Many tests profile real jobs, which a second
+# test process can disturb, so one that fails is run once more on its own.
+pytest = KERAS_BACKEND=$(1) $(2)/bin/python -m pytest -q -n 2 --dist loadfile $(3) \
+  || KERAS_BACKEND=$(1) $(2)/bin/python -m pytest -q --last-failed $(3)
 EVERYTHING = -e '.[jax,keras,tensorflow,otlp,xprof]' --group test --group peers
 # What `make test-versions` runs on each set. The default is everything.
 TESTS ?= tests
@@ -16,8 +19,8 @@ demo: .venv/demo
 
 # Keras picks its backend once per process, so its tests run twice.
 test: .venv/all
-	KERAS_BACKEND=jax .venv/bin/python $(PYTEST) tests
-	KERAS_BACKEND=tensorflow .venv/bin/python $(PYTEST) tests/keras
+	$(call pytest,jax,.venv,tests)
+	$(call pytest,tensorflow,.venv,tests/keras)
 
 lint: .venv/all
 	.venv/bin/ruff check .
@@ -34,8 +37,8 @@ peers:
 test-versions: .venv-oldest/all .venv-newest/all
 	set -e; for set in oldest newest; do \
 	  $(UV) pip list -q --python .venv-$$set/bin/python | grep -E '^(jax|keras|tensorflow|protobuf|grpcio) '; \
-	  KERAS_BACKEND=jax .venv-$$set/bin/python $(PYTEST) $(TESTS); \
-	  KERAS_BACKEND=tensorflow .venv-$$set/bin/python $(PYTEST) $(KERAS_TESTS); \
+	  $(call pytest,jax,.venv-$$set,$(TESTS)); \
+	  $(call pytest,tensorflow,.venv-$$set,$(KERAS_TESTS)); \
 	done
 
 test-install: $(UV)

@@ -73,7 +73,7 @@ def main():
     parser.add_argument("--slow-loader", action="store_true")
     parser.add_argument("--train-steps", type=int, default=40)
     args = parser.parse_args()
-    loader = batches(args.train_steps, 0.05 if args.slow_loader else 0)
+    loader = batches(args.train_steps, 0.12 if args.slow_loader else 0)
     parameters, losses = initial_parameters(), []
 
     with tpuprof_hooks.capture(steps=(20, 29)) as profiler:
