@@ -1,24 +1,43 @@
-"""Damages captures at random, and reports any that the reader does not refuse or explain cleanly.
+"""Damages captures at random, and reports any that is neither refused nor explained cleanly.
 
-python benchmarks/fuzz.py SECONDS CAPTURE...
+    python benchmarks/fuzz.py SECONDS FILE...
+
+A file is a .xplane.pb or a .summary.json. What is explained also goes through every report,
+`diff`, the comparison of hosts and our own tools.
 """
 
+import contextlib
+import dataclasses
+import gzip
+import io
+import json
 import random
 import resource
 import sys
 import time
 import traceback
 import warnings
+from collections import Counter
 from pathlib import Path
 
+from tpuprof_hooks import observation_plane
+from tpuprof_hooks.analysis import hosts
+from tpuprof_hooks.analysis.diff import diff
 from tpuprof_hooks.analysis.explain import explain
 from tpuprof_hooks.analysis.profile import read_profile
 from tpuprof_hooks.analysis.xspace import parse_xspace
 from tpuprof_hooks.errors import CaptureError
-from tpuprof_hooks.report.html import page
+from tpuprof_hooks.records import to_plain
+from tpuprof_hooks.report import html, terminal
+from tpuprof_hooks.saved import parse_summary
+from tpuprof_hooks.tools.runner import ToolRunner
+from tpuprof_hooks.wire.hlo_pb2 import HloProto
+from tpuprof_hooks.wire.tpu_profiler_pb2 import ProfileRequest
 from tpuprof_hooks.wire.xplane_pb2 import XEvent, XSpace
 
-EXTREMES = [0, 1, -1, 2**31, 2**62, 2**63 - 1, -(2**63)]
+INTEGERS = [0, 1, -1, 2, 2**31 - 1, 2**62, 2**63 - 1, -(2**63)]
+FLOATS = [0.0, -1.0, 5e-324, 1e-300, 1e308, float("inf"), float("nan")]
+TEXTS = ["", "(", "a(9)", "²", "\x1b[2J<b>", "/" * 5000, "9" * 5000, "jit(" * 3000, "a:B"]
 
 
 def flip_bytes(data, random):
@@ -28,58 +47,156 @@ def flip_bytes(data, random):
     return bytes(data)
 
 
-def bend_values(data, random):
-    """Still well-formed, so that the damage gets past the parser."""
-    space = XSpace.FromString(data)
-    lines = [line for plane in space.planes for line in plane.lines if line.events]
-    for _ in range(random.choice([1, 5, 100])):
-        line = random.choice(lines)
-        index = random.randrange(len(line.events))
-        event = XEvent.FromString(line.events[index])
-        value = random.choice([*EXTREMES, random.randrange(10 ** random.randrange(1, 14))])
-        if event.stats and random.random() < 0.5:
-            random.choice(event.stats).int64_value = value
-        elif random.random() < 0.02:
-            line.timestamp_ns = value
+def other_value(value, random):
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int):
+        near = value + random.choice([-1, 1]) * 10 ** random.randrange(14)
+        return random.choice([random.choice(INTEGERS), random.randrange(50), near])
+    if isinstance(value, bytes):
+        return flip_bytes(value, random) if value else b"\xff"
+    return random.choice(FLOATS if isinstance(value, float) else TEXTS)
+
+
+def bend_message(message, random):
+    """Change, drop or repeat one field somewhere inside. It still parses afterwards."""
+    if not (fields := message.ListFields()):
+        return
+    field, value = random.choice(fields)
+    with contextlib.suppress(ValueError):  # The new value is out of the field's range.
+        if random.random() < 0.05:
+            message.ClearField(field.name)
+        elif hasattr(value, "ListFields"):
+            bend_message(value, random)
+        elif hasattr(value, "keys"):
+            bend_message(value[random.choice(sorted(value))], random)
+        elif hasattr(value, "append"):
+            index = random.randrange(len(value))
+            if random.random() < 0.1:
+                del value[index:]
+            elif random.random() < 0.1:
+                value.append(value[index])
+            elif field.message_type:
+                bend_message(value[index], random)
+            else:
+                value[index] = other_value(value[index], random)
         else:
-            setattr(event, random.choice(["metadata_id", "offset_ps", "duration_ps"]), value)
-        line.events[index] = event.SerializeToString()
-    if random.random() < 0.2:
-        line = random.choice(lines)
-        del line.events[random.randrange(len(line.events)) :]
+            setattr(message, field.name, other_value(value, random))
+
+
+def bend_plain(value, random):
+    """The same for JSON. Most changes keep the type, so that they get past its check."""
+    if random.random() < 0.02:
+        return random.choice([None, [], {}, "\ud800", 10**400, 0.5])
+    if not isinstance(value, dict | list):
+        return other_value(random.choice([0, 0.0, ""]) if value is None else value, random)
+    if value:
+        key = random.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        if random.random() < 0.1:
+            del value[key]
+        else:
+            value[key] = bend_plain(value[key], random)
+    return value
+
+
+def bend_json(text, random):
+    return json.dumps(bend_plain(json.loads(text), random))
+
+
+def bend_serialised(kind, data, random):
+    message = kind.FromString(data)
+    bend_message(message, random)
+    return message.SerializeToString()
+
+
+def bend_event(space, random):
+    line = random.choice([line for plane in space.planes for line in plane.lines if line.events])
+    index = random.randrange(len(line.events))
+    line.events[index] = bend_serialised(XEvent, line.events[index], random)
+
+
+def bend_programs(space, random):
+    """Ids turn into their neighbours', which makes cycles."""
+    for plane in space.planes:
+        for key in sorted(plane.event_metadata) if plane.name == "/host:metadata" else ():
+            for stat in plane.event_metadata[key].stats:
+                if stat.bytes_value:
+                    stat.bytes_value = bend_serialised(HloProto, stat.bytes_value, random)
+
+
+def bend_observations(space, random):
+    for plane in space.planes:
+        if plane.name == observation_plane.PLANE:
+            plane.stats[0].str_value = bend_json(plane.stats[0].str_value, random)
+
+
+def damaged(data, random):
+    if random.random() < 0.15:
+        return flip_bytes(data, random)
+    times = range(random.choice([1, 1, 3, 30]))
+    if data.startswith(b"{"):
+        for _ in times:
+            data = bend_json(data, random).encode()
+        return data
+    space = XSpace.FromString(data)
+    bend = random.choice([bend_message, bend_event, bend_programs, bend_observations])
+    for _ in times:
+        bend(space, random)
     return space.SerializeToString()
+
+
+def read(data, is_summary):
+    if is_summary:
+        return parse_summary(data)
+    profile = read_profile(parse_xspace(data))
+    summary = explain(profile)
+    ToolRunner(profile, ProfileRequest(max_events=500)).reply_fields(full=True)
+    return summary
 
 
 def outcome(data, seed):
     """Whether a damaged copy is explained or refused. Anything else raises."""
-    generator = random.Random(seed)
-    damaged = generator.choice([flip_bytes, bend_values])(data, generator)
     try:
-        page(explain(read_profile(parse_xspace(damaged))))
+        summary = read(damaged(data, random.Random(seed)), data.startswith(b"{"))
     except CaptureError:
         return "refused"
+    job = hosts.compare([summary, dataclasses.replace(summary, rank=1)])
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(CaptureError):
+        for report in (summary, job):
+            json.dumps(report.to_dict(), allow_nan=False)
+            html.page(report).encode()
+            terminal.print_summary(report)
+        json.dumps(to_plain(change := diff(summary, summary)), allow_nan=False)
+        terminal.print_diff(change)
     return "explained"
 
 
 def main(seconds, *paths):
     resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
     warnings.simplefilter("error")
-    captures = {path: Path(path).read_bytes() for path in paths}
-    end, seed, slowest, seen = time.monotonic() + float(seconds), 0, 0.0, set()
-    while time.monotonic() < end:
-        seed += 1
-        for path, data in captures.items():
-            began = time.monotonic()
-            try:
-                outcome(data, seed)
-            except Exception as error:
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                if (key := (place.filename, place.lineno)) not in seen:
-                    seen.add(key)
-                    print(f"{path}, seed {seed}: {error!r} at {place.filename}:{place.lineno}")
-            slowest = max(slowest, time.monotonic() - began)
-    print(f"{seed * len(captures)} inputs, {len(seen)} faults, the slowest took {slowest:.2f} s")
+    files = {path: Path(path).read_bytes() for path in paths}
+    files |= {path: gzip.decompress(files[path]) for path in paths if path.endswith(".gz")}
+    outcomes, places, spent = Counter(), set(), dict.fromkeys(files, 0.0)
+    seeds, slowest = random.Random(), (0.0, "", 0)
+    while sum(spent.values()) < float(seconds):
+        # Each file gets the same time, so small ones get more inputs.
+        path, seed, began = min(spent, key=spent.get), seeds.getrandbits(32), time.monotonic()
+        try:
+            outcomes[outcome(files[path], seed)] += 1
+        except Exception as error:
+            outcomes["faults"] += 1
+            frames = traceback.extract_tb(error.__traceback__)
+            last = next((f for f in reversed(frames) if "tpuprof_hooks" in f.filename), frames[-1])
+            if (place := f"{last.filename}:{last.lineno}") not in places:
+                places.add(place)
+                print(f"{path}, seed {seed}: {error!r:.200} at {place}", flush=True)
+        spent[path] += (took := time.monotonic() - began)
+        slowest = max(slowest, (took, path, seed))
+    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    print(f"{outcomes.total()} inputs: {dict(outcomes)}; peak memory {peak_mb:.0f} MB")
+    print("the slowest took {:.2f} s: {}, seed {}".format(*slowest))
+    return bool(places)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(*sys.argv[1:]))

@@ -113,8 +113,7 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
     def on_test_begin(self, logs: Any = None) -> None:
         if run := self._run:
             # Another callback may evaluate in the middle of an epoch.
-            in_fit = any(f.f_code.co_name.startswith("on_") for f in frames(sys._getframe(2)))
-            if not in_fit:
+            if not any(f.f_code.co_name.startswith("on_") for f in frames(sys._getframe(2))):
                 self._end_epoch(run)
             run.pause()
 

@@ -26,7 +26,7 @@ def to_plain(value: Any) -> Any:
 def from_plain(kind: type[T], value: Any) -> T:
     """The inverse of `to_plain`. Keys that `kind` does not have are ignored.
 
-    Raises TypeError where the value does not fit.
+    Raises TypeError or ValueError where the value does not fit.
     """
     return typing.cast(T, _reader(typing.cast(Any, kind))(value))
 
@@ -48,8 +48,23 @@ def _reader(kind: Any) -> typing.Callable[[Any], Any]:
         return lambda value: kind(
             **{k: readers[k](item) for k, item in _checked(value, dict).items() if k in readers}
         )
-    expected = str if origin is typing.Literal else (int, float) if kind is float else kind
+    if kind in (int, float):
+        return _integer if kind is int else _real
+    expected = str if origin is typing.Literal else kind
     return lambda value: _checked(value, expected)
+
+
+def _integer(value: Any) -> int:
+    if type(value) is int and -(2**63) <= value < 2**63:
+        return value
+    raise ValueError("not a 64-bit integer")
+
+
+def _real(value: Any) -> Any:
+    """Within these bounds, sums and ratios are finite too."""
+    if type(value) in (float, int) and (1e-100 < abs(value) < 1e100 or value == 0):
+        return value
+    raise ValueError("not a number of a sensible size")
 
 
 def _checked(value: Any, expected: Any) -> Any:

@@ -110,7 +110,7 @@ def _sessions(folder: Location, depth: int) -> list[Location]:
 def _read(file: Location, progress: Progress | None = None) -> Summary:
     with _naming(file):
         if file.name.endswith(_SUMMARY):
-            return _stored_summary(file)
+            return parse_summary(file.read())
         space = parse_xspace(_content(file))
         host = file.name.removesuffix(".gz").removesuffix(".pb").removesuffix(".xplane")
         parts = str(file).replace(os.sep, "/").split("/")
@@ -136,9 +136,9 @@ def _content(file: Location) -> bytes:
     return data
 
 
-def _stored_summary(file: Location) -> Summary:
+def parse_summary(data: bytes) -> Summary:
     try:
-        stored = json.loads(file.read())
+        stored = json.loads(data)
         if stored["format_version"] <= FORMAT_VERSION:
             return from_plain(Summary, stored)
     except (ValueError, TypeError, KeyError, RecursionError):

@@ -60,7 +60,7 @@ class HostActivity:
         if not on_jax:
             self.compiles = [
                 Timed(c.start, c.end, c.name, self.source_in(Intervals.of([c.start], [c.end])))
-                for c in profile.host.compiles()
+                for c in profile.host.compiles
             ]
             self.compiles = _with_history(self.compiles, timed("compile"))
             waits |= profile.host.input_waits()

@@ -33,10 +33,7 @@ class Diff:
 
 
 def diff(before: Summary, after: Summary) -> Diff:
-    if not (before.step_time_s and before.step_time_s.mean and after.step_time_s):
-        side = "second" if before.step_time_s else "first"
-        raise CaptureError(f"the {side} capture has no steps, so there is no step time to compare")
-    old, new = before.step_time_s.mean, after.step_time_s.mean
+    old, new = _step_s(before, "first"), _step_s(after, "second")
     parts = [
         _change(part, before.mean_part_s(part), after.mean_part_s(part)) for part in STEP_PARTS
     ]
@@ -50,6 +47,12 @@ def diff(before: Summary, after: Summary) -> Diff:
         _only_in(after, before),
         _only_in(before, after),
     )
+
+
+def _step_s(summary: Summary, side: str) -> float:
+    if summary.steps and summary.step_time_s and summary.step_time_s.mean > 0:
+        return summary.step_time_s.mean
+    raise CaptureError(f"the {side} capture has no steps, so there is no step time to compare")
 
 
 _Key = tuple[str, str | None, str]

@@ -1,5 +1,6 @@
 """What the native profiler saw of the training thread: step marks, dispatches and waits."""
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -86,6 +87,7 @@ class HostTrace:
                 functions.append(match[1] if (match := _JAX_CALL.fullmatch(name)) else name)
         return Calls(function, calls.start, calls.end, functions)
 
+    @functools.cached_property
     def compiles(self) -> list[Compile]:
         """Each call that compiled, from its start, where tracing begins, to the compile's end."""
         events = self._events[self._is(_COMPILE.fullmatch)]

@@ -50,7 +50,7 @@ def read_profile(proto: XSpace, progress: Progress | None = None) -> Profile:
     events = space.host.events((*cpu.STATS, *host.STATS), names=cpu.is_read, progress=progress)
     trace = host.HostTrace(space.host, events)
     recorded = [read_accelerator(plane, table) for plane in accelerator_planes(space)]
-    devices = _job_work(recorded, table.ops, trace.compiles())
+    devices = _job_work(recorded, table.ops, trace.compiles)
     missing = False
     if not devices:
         # On Keras with JAX, TensorFlow's ops only feed data.
