@@ -14,6 +14,7 @@ class Background:
         self._doing = doing
         self._console = console
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._is_stopped = False
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
@@ -24,12 +25,16 @@ class Background:
         """Wait for the jobs submitted so far, and say whether they are done."""
         if threading.current_thread() is self._thread:
             return False
+        if self._is_stopped:
+            self._thread.join(max(timeout_s, 0))
+            return not self._thread.is_alive()
         done = threading.Event()
         self.submit(done.set)
         return done.wait(max(timeout_s, 0))
 
     def stop(self) -> None:
         """End the thread once its jobs are done."""
+        self._is_stopped = True
         self._jobs.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(0.05)

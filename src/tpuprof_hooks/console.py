@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator
 
+from tpuprof_hooks.signals import pass_on_if_signalled, suppress_failure, without_sigpipe
 from tpuprof_hooks.units import printable
 
 logger = logging.getLogger("tpuprof_hooks")
@@ -24,7 +26,7 @@ class Console:
     def warn(self, message: str, *more_lines: str) -> None:
         """Warn through `logging`, never `warnings`, which a job may have turned into errors."""
         lines = [f"tpuprof: {message}", *more_lines]
-        with contextlib.suppress(Exception):
+        with suppress_failure():
             if logger.hasHandlers():
                 logger.warning("%s", "\n".join(map(printable, lines)))
             elif logger.isEnabledFor(logging.WARNING):
@@ -41,17 +43,31 @@ class Console:
         try:
             yield
         except Exception as error:
+            pass_on_if_signalled(error)
             logger.debug("could not %s", doing, exc_info=True)
             self.warn_once(doing, f"could not {doing} ({describe(error)}). Training goes on.")
 
     def _write(self, lines: Iterable[str]) -> None:
-        with contextlib.suppress(Exception):
+        with suppress_failure():
             text = "".join(f"{printable(line)}\n" for line in lines)
             if self.bar_is_open:
                 # On a terminal we take the bar's line, and it redraws itself below ours.
                 text = ("\r\x1b[K" if sys.stderr.isatty() else "\n") + text
-            sys.stderr.write(text)
-            sys.stderr.flush()
+            with without_sigpipe():
+                _write_unbuffered(text)
+
+
+def _write_unbuffered(text: str) -> None:
+    """Text left in the buffer of a broken or full stderr would turn the exit status into 120."""
+    stream = sys.stderr
+    if sys.__stderr__ is None or stream is not sys.__stderr__ or os.name != "posix":
+        stream.write(text)
+        stream.flush()
+        return
+    stream.flush()
+    data = text.encode(stream.encoding, "backslashreplace")
+    while data:
+        data = data[os.write(stream.fileno(), data) :]
 
 
 def describe(error: BaseException) -> str:

@@ -9,6 +9,7 @@ from tpuprof_hooks.options import Options
 from tpuprof_hooks.plan import BusyError, NotCapturedError, Plan, local_request
 from tpuprof_hooks.recording.recording import Job, Recorded, Recording
 from tpuprof_hooks.schedule import Window
+from tpuprof_hooks.signals import pass_on_if_signalled
 from tpuprof_hooks.telemetry.context import ambient_span
 
 
@@ -42,7 +43,8 @@ class Director:
         return (recording := self.recording) is not None and not recording.is_over
 
     @property
-    def is_stopping(self) -> bool:
+    def is_busy(self) -> bool:
+        """Whether a recording is running or being stopped."""
         return not all(recording.join(0) for recording in self._recordings)
 
     @property
@@ -140,6 +142,13 @@ class Director:
                 got = "no step was seen. In a loop, use profiler.iterate() or profiler.step()"
             self._console.warn(f"never reached {self._next}: {got}.")
 
+    def stop(self, problem: str) -> None:
+        """Make sure that nothing records any more, without waiting for the device."""
+        with self._lock:
+            self._closed = True
+        for recording in self._recordings:
+            recording.stop(problem)
+
     def join(self, timeout_s: float) -> bool:
         """Wait for the native profiler to stop, and say whether it has."""
         return all(recording.join(timeout_s) for recording in self._recordings)
@@ -185,6 +194,7 @@ class Director:
             self._start(plan)
         except Exception as error:
             plan.fail(error)
+            pass_on_if_signalled(error)
         with self._lock:
             if self._waiting is plan:
                 self._waiting = None
@@ -215,7 +225,9 @@ class Director:
     def _start(self, plan: Plan) -> None:
         if plan.parent is None:
             plan.link = ambient_span()
-        recording = Recording(plan, self._job, self._deliver)
+        Recording(plan, self._job, self._deliver, self._adopt)
+
+    def _adopt(self, recording: Recording) -> None:
         self._recordings = [*(r for r in self._recordings if not r.join(0)), recording]
         self.recording = recording
 

@@ -1,6 +1,5 @@
 """Which process of which job this is. Nothing here starts a backend or waits for another host."""
 
-import contextlib
 import json
 import os
 import re
@@ -10,6 +9,8 @@ import sys
 import time
 from dataclasses import dataclass
 from typing import Any
+
+from tpuprof_hooks.signals import suppress_failure
 
 _LAUNCHERS = (
     ("JAX_PROCESS_ID", "JAX_NUM_PROCESSES"),
@@ -46,7 +47,7 @@ class Identity:
 def current() -> Identity:
     """Ask again for each use: the job may join its cluster after we were constructed."""
     for find in (_from_jax, _from_tf_config, _from_launcher):
-        with contextlib.suppress(Exception):
+        with suppress_failure():
             if found := find():
                 return found
     return Identity()
@@ -65,9 +66,9 @@ def agree(key: str, offer: str) -> str | None:
     JAX's own key-value store keeps it. The store is gone when the job restarts, and using it
     waits for no other process.
     """
-    with contextlib.suppress(Exception):
+    with suppress_failure():
         client, key = _jax_state().client, f"tpuprof_hooks/{key}"
-        with contextlib.suppress(Exception):  # Another process came first.
+        with suppress_failure():  # Another process came first.
             client.key_value_set(key, offer)
         return str(client.blocking_key_value_get(key, _KEY_TIMEOUT_MS))
     return None

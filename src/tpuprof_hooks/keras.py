@@ -1,7 +1,7 @@
 """The front door for Keras 3, on JAX or TensorFlow, and for tf_keras."""
 
-import contextlib
 import importlib
+import math
 import sys
 from collections.abc import Iterable
 from types import FrameType
@@ -13,6 +13,7 @@ from tpuprof_hooks.observations import Hints
 from tpuprof_hooks.options import Keywords, is_disabled, resolve
 from tpuprof_hooks.recording.stacks import StackReader, frames
 from tpuprof_hooks.run import Run
+from tpuprof_hooks.signals import suppress_failure
 from tpuprof_hooks.summary import Capture
 
 __all__ = ["TPUProfileCallback"]
@@ -79,7 +80,8 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
             framework = "tensorflow" if legacy else _keras.backend.backend()
             self._first = self._batch = self._last_length = self._run = None
             self._per_call = int(getattr(model, "steps_per_execution", None) or 1)
-            self._epoch_steps = (self.params or {}).get("steps")
+            # People pass steps_per_epoch as a NumPy integer, or as a float.
+            self._epoch_steps = math.ceil((self.params or {}).get("steps") or 0) or None
             self._iterations = _iterations(model)
             self._run = run = Run(self._options, self.captures, caller, framework, fit)
             run.begin_loop(caller)
@@ -129,8 +131,10 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
         run, self._run = self._run, None
         if run:
             run.console.bar_is_open = False
-            run.end_loop()
-            run.close()
+            try:
+                run.end_loop()
+            finally:
+                run.close()
 
     def _resumed_at(self, epoch: int, iterations: int | None) -> int:
         """A further `fit` of a model that this process has trained counts from 0 again."""
@@ -177,7 +181,7 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
 
 def _iterations(model: Any) -> int | None:
     """How many batches the optimizer has seen. Reading it waits for the device."""
-    with contextlib.suppress(Exception):
+    with suppress_failure():
         # On JAX the variables are detached during an epoch, unless a callback asks for them.
         sync = getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None)
         if sync:
@@ -191,7 +195,7 @@ def _iterations(model: Any) -> int | None:
 
 def _batches_trained(model: Any) -> int | None:
     """tf_keras's optimizer may also count the step whose batch never came; its model does not."""
-    with contextlib.suppress(Exception):
+    with suppress_failure():
         return int(model._train_counter.numpy())
     return _iterations(model)
 

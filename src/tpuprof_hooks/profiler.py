@@ -56,11 +56,15 @@ class Profiler:
         self._depth += 1
         if self._options and self._depth == 1:
             self._next_number = 0
-            with Console().guard("start"):
-                self._run = Run(self._options, self.captures, sys._getframe(1))
-                self._run.begin_loop(sys._getframe(1))
-                if not self._options.picks_steps:
-                    self._run.start_block()
+            try:
+                with Console().guard("start"):
+                    self._run = Run(self._options, self.captures, sys._getframe(1))
+                    self._run.begin_loop(sys._getframe(1))
+                    if not self._options.picks_steps:
+                        self._run.start_block()
+            except BaseException as error:  # Ctrl-C, while we wait for the device.
+                self.__exit__(type(error), error, None)
+                raise
         return self
 
     def __exit__(
@@ -73,11 +77,13 @@ class Profiler:
         if self._depth or (run := self._run) is None:
             return
         self._run = None
-        if kind is None and run.progress.in_step:
-            run.end_unannounced()
-        elif kind and monotonic() - self._left_loop < _UNWINDING_S:
-            run.cut_last_step()
-        run.close(f"{kind.__name__} ended it early." if kind else None)
+        try:
+            if kind is None and run.progress.in_step:
+                run.end_unannounced()
+            elif kind and monotonic() - self._left_loop < _UNWINDING_S:
+                run.cut_last_step()
+        finally:
+            run.close(f"{kind.__name__} ended it early." if kind else None)
 
     def iterate(self, loader: Iterable[T], start: SupportsIndex | None = None) -> Iterator[T]:
         """Yield the loader's items, one step each, and time the wait for each.

@@ -1,22 +1,22 @@
-"""One `with capture()` block or one `fit`: wires the parts together, and takes them apart."""
+"""One `with capture()` block or one `fit`: wires the parts together, and passes the steps on."""
 
-import atexit
+import contextlib
 import inspect
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
 from time import monotonic
 from types import FrameType
 
+from tpuprof_hooks.closing import Closing
 from tpuprof_hooks.console import Console
 from tpuprof_hooks.delivery.delivery import Delivery
 from tpuprof_hooks.director import Director
 from tpuprof_hooks.observations import HostEvent
 from tpuprof_hooks.options import Options
+from tpuprof_hooks.recording.backend import QUEUE_DEPTH
 from tpuprof_hooks.recording.compiles import Compiles
-from tpuprof_hooks.recording.preemption import TerminationGuard
 from tpuprof_hooks.recording.recording import Job
 from tpuprof_hooks.recording.stacks import StackReader, frames, other_threads
 from tpuprof_hooks.summary import Capture
@@ -25,14 +25,13 @@ from tpuprof_hooks.watching.auto_capture import AutoCapture
 from tpuprof_hooks.watching.progress import Progress
 from tpuprof_hooks.watching.watcher import Watcher
 
-# What a SIGTERM is held up by at most, for the device and then for saving.
-_TERMINATION_FENCE_S, _TERMINATION_SAVE_S = 2.0, 5.0
 _INTERRUPTED_FENCE_S = 5.0
-_IDLE_WINDOW_S, _IDLE_WINDOW_STEPS = 2.0, 64
+# After this long without a step, in seconds and in steps, a finished window is closed.
+_IDLE_WINDOW_S, _IDLE_WINDOW_STEPS = 2.0, 2 * QUEUE_DEPTH
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
-_open_runs: list["Run"] = []
+_open_runs: set["Run"] = set()
 
 
 class Run:
@@ -48,12 +47,10 @@ class Run:
     ) -> None:
         """Keras says nothing when `fit` raises, so a run can end with the frame `lasts_while`."""
         for other in list(_open_runs):
-            other._close_if_abandoned()
+            other._close_if_abandoned(wait=True)
         self._options = options
         self._lasts_while = lasts_while
         self._pid = os.getpid()
-        self._closing = threading.Lock()
-        self._closed = threading.Event()
         self._paused_ns: int | None = None
         self._last_body_end = 0.0
         self.console = console = Console(options.quiet)
@@ -65,36 +62,45 @@ class Run:
             options.max_duration_secs,
             framework,
         )
-        self._telemetry = Telemetry(options, console, framework)
-        self._delivery = Delivery(options, console, self._telemetry, captures)
-        self._director = Director(options, self.job, self._delivery.submit)
-        self._termination = TerminationGuard(self._on_termination)
-        self._compiles = Compiles(self.job.stacks, self._on_compile)
-        auto = AutoCapture(options, self._director, console) if options.on_slowdown else None
-        self._watcher = Watcher(
-            self.job,
-            self.progress,
-            self._telemetry,
-            auto,
-            self._is_capturing,
-            self._on_tick,
-        )
         self.address: str | None = None
-        self._stop_server: Callable[[], None] | None = None
-        _open_runs.append(self)
-        atexit.register(self._at_exit)
-        self._compiles.start()
-        self.job.collections.start()
-        self._watcher.start()
-        if options.address:
-            with console.guard("start the gRPC server"):
+        # If this fails half way, as when no thread can be started, what has begun is stopped.
+        with contextlib.ExitStack() as parts:
+            self._telemetry = telemetry = Telemetry(options, console, framework)
+            parts.callback(telemetry.close)
+            self._delivery = delivery = Delivery(options, console, telemetry, captures)
+            parts.callback(delivery.close)
+            self._director = director = Director(options, self.job, delivery.submit)
+            auto = AutoCapture(options, director, console) if options.on_slowdown else None
+            self._watcher = Watcher(
+                self.job, self.progress, telemetry, auto, self._is_capturing, self._on_tick
+            )
+            self._compiles = Compiles(self.job.stacks, self._on_compile)
+            self._closing = Closing(
+                self._end, director, delivery, telemetry, console, options.close_timeout_secs
+            )
+            self._closing.parts.push(parts.pop_all())
+        try:
+            self._start(captures)
+        except BaseException:
+            self.close("It could not start.")
+            raise
+
+    def _start(self, captures: list[Capture]) -> None:
+        parts = self._closing.parts
+        _open_runs.add(self)
+        parts.callback(self._forget)
+        for part in (self._compiles, self.job.collections, self._watcher):
+            parts.callback(part.stop)
+            part.start()
+        if self._options.address:
+            with self.console.guard("start the gRPC server"):
                 self._serve(captures)
 
     def start_block(self) -> None:
         with self.console.guard("start the profiler"):
             self._director.start_block()
             self._compiles.hook()  # That may have imported the framework.
-            self._guard_termination()
+            self._closing.follow_captures()
 
     def begin_loop(self, frame: FrameType | None) -> None:
         """Steps will come from the loop that `frame` belongs to."""
@@ -169,52 +175,17 @@ class Run:
 
     def close(self, problem: str | None = None) -> None:
         """End any capture, and wait for a bounded time until all are saved and exported."""
-        if os.getpid() != self._pid:
-            return
-        timeout_s = self._options.close_timeout_secs
-        if not self._closing.acquire(blocking=False):
-            if threading.current_thread().name != "tpuprof-watcher":
-                self._closed.wait(timeout_s + _INTERRUPTED_FENCE_S)
-            return
-        guard = self.console.guard
-        try:
-            with guard("end a capture"):
-                fence_s = _INTERRUPTED_FENCE_S if problem else None
-                self._director.close(self.progress.step, problem, fence_s)
-            if (call := self.progress.current) and not problem:
-                self.progress.finished.append((call, monotonic(), True))
-            self._watcher.stop()
-            with guard("save a capture"):
-                self._save(timeout_s)
-        finally:
-            self._take_apart()
+        self._closing.close(problem)
 
-    def _take_apart(self) -> None:
+    def _end(self, problem: str | None) -> None:
+        self._director.close(self.progress.step, problem, _INTERRUPTED_FENCE_S if problem else None)
+        if (call := self.progress.current) and not problem:
+            self.progress.finished.append((call, monotonic(), True))
+        self._watcher.stop()
+
+    def _forget(self) -> None:
+        _open_runs.discard(self)
         self._lasts_while = None
-        for part in (
-            self._watcher.stop,
-            self._compiles.stop,
-            self.job.collections.stop,
-            self._termination.disarm,
-            self._stop_server,
-            self._delivery.close,
-            self._telemetry.close,
-        ):
-            with self.console.guard("shut down"):
-                if part:
-                    part()
-        _open_runs.remove(self)
-        if not self._director.is_stopping:
-            atexit.unregister(self._at_exit)
-        self._closed.set()
-
-    def _save(self, timeout_s: float) -> None:
-        deadline = monotonic() + timeout_s
-        if not self._director.join(timeout_s):
-            self.console.warn_once(
-                "slow stop", "the native profiler is still stopping; not waiting."
-            )
-        self._delivery.wait(deadline - monotonic())
 
     def _direct(self, number: int, count: int) -> bool:
         """The slow path of a step. Says whether a capture began or ended."""
@@ -225,24 +196,15 @@ class Run:
             if self.job.first_step is None:
                 self.job.first_step = number
             director.on_step(number, count)
-            self._guard_termination()
+            self._closing.follow_captures()
         if director.recording is before:
             return False
         seconds = monotonic() - began
         self._telemetry.measure(lambda metrics: metrics.overhead("fence", seconds))
         return True
 
-    def _guard_termination(self) -> None:
-        if not self._is_capturing():
-            self._termination.disarm()
-            return
-        self._termination.arm()
-        if self._termination.is_armed:
-            self._director.call_at_next_step()
-
     def _is_capturing(self) -> bool:
-        director = self._director
-        return director.is_recording or director.is_stopping or self._delivery.is_busy
+        return self._closing.is_capturing
 
     def _on_compile(self, event: HostEvent) -> None:
         own = threading.get_ident() == self.job.thread_id
@@ -253,9 +215,8 @@ class Run:
 
     def _on_tick(self) -> None:
         with self.console.guard("watch the steps"):
-            self._close_if_abandoned()
-            if self._termination.is_armed and not self._is_capturing():
-                self._termination.disarm()
+            self._close_if_abandoned(wait=False)
+            self._closing.follow_captures()
             recording, usual = self._director.recording, self._watcher.step_time_s or 0.0
             window = recording and recording.plan.window
             # The window's last step is done, and no step has come to close it.
@@ -264,7 +225,7 @@ class Run:
                 if idle_s > max(_IDLE_WINDOW_S, _IDLE_WINDOW_STEPS * usual):
                     recording.finish()
 
-    def _close_if_abandoned(self) -> None:
+    def _close_if_abandoned(self, *, wait: bool) -> None:
         if (wanted := self._lasts_while) and os.getpid() == self._pid:
             own = threading.get_ident() == self.job.thread_id
             top = sys._getframe(1) if own else other_threads().get(self.job.thread_id)
@@ -273,21 +234,7 @@ class Run:
             cut = stack and stack[-1].f_code.co_flags & _SUSPENDABLE
             if not cut and wanted not in stack:
                 del top, stack
-                self.close("Training ended with an exception.")
-
-    def _on_termination(self) -> None:
-        with self.console.guard("save a capture"):
-            if (recording := self._director.recording) and not recording.is_over:
-                self.console.warn("SIGTERM came during a capture; saving what it has.")
-                recording.finish("SIGTERM ended it early.", _TERMINATION_FENCE_S)
-            self._save(_TERMINATION_SAVE_S)
-            self._telemetry.flush()
-
-    def _at_exit(self) -> None:
-        self.close("The program exited first.")
-        # A native stop that returns while the interpreter shuts down crashes the process.
-        if os.getpid() == self._pid:
-            self._director.join(self._options.close_timeout_secs)
+                self._closing.close("Training ended with an exception.", wait=wait)
 
     def _serve(self, captures: list[Capture]) -> None:
         from tpuprof_hooks.rpc.server import Server
@@ -298,4 +245,5 @@ class Run:
             return JobState(name, self.progress.step, self._watcher.step_time_s, len(captures))
 
         server = Server(self._options, self.console, self._director, state)
-        self.address, self._stop_server = server.address, server.stop
+        self._closing.parts.callback(server.stop)
+        self.address = server.address

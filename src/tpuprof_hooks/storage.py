@@ -156,6 +156,12 @@ class Location:
         return system, path
 
 
+def temporary_folder(prefix: str) -> Path:
+    """A new private folder, even if the one that it belongs in has vanished."""
+    Path(tempfile.gettempdir()).mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=prefix))
+
+
 def _schemes(url: str) -> list[str]:
     """fsspec chains them, as in simplecache::s3://bucket."""
     return [match[1] for part in url.split("::") if (match := _URL.match(f"{part}::"))]

@@ -1,8 +1,10 @@
 """The XLA programs in a capture, and what they say about each op."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -74,12 +76,24 @@ def category_of(instruction: HloInstructionProto) -> str:
     return instruction.opcode
 
 
+class _MainOp(NamedTuple):
+    # The least is the best: the outermost op, and of those a matmul or a convolution.
+    rank: tuple[int, bool]
+    metadata: OpMetadata
+
+
+def _best(candidates: Iterable[_MainOp | None]) -> _MainOp | None:
+    """Of equals, the last."""
+    return min(reversed([c for c in candidates if c]), key=lambda c: c.rank, default=None)
+
+
 class Program:
     """One compiled program. It is parsed when first asked about, since many never ran."""
 
     def __init__(self, name: str, serialised: bytes) -> None:
         self.name = name
         self._serialised = serialised
+        self._main_ops: dict[tuple[int, int], _MainOp | None] = {}
 
     @functools.cached_property
     def module(self) -> HloModuleProto:
@@ -126,36 +140,48 @@ class Program:
 
     def metadata(self, instruction: HloInstructionProto) -> OpMetadata:
         """An op's metadata. A fusion without any has that of the main op inside it."""
-        level = [instruction]
-        for _ in range(_DEEPEST_FUSION):
-            named = [i for i in level if i.metadata.op_name and i.opcode != "parameter"]
-            if named:
-                heavy = [i for i in named if i.opcode in ("dot", "convolution")]
-                return (heavy or named)[-1].metadata
-            called = {key: None for i in level for key in i.called_computation_ids}
-            inner = (self.computations[key] for key in called if key in self.computations)
-            level = [i for computation in inner for i in computation.instructions]
-        return instruction.metadata
+        found = self._main_op(instruction, 0)
+        return found.metadata if found else instruction.metadata
+
+    def _main_op(self, instruction: HloInstructionProto, depth: int) -> _MainOp | None:
+        if instruction.metadata.op_name and instruction.opcode != "parameter":
+            is_light = instruction.opcode not in ("dot", "convolution")
+            return _MainOp((depth, is_light), instruction.metadata)
+        called = instruction.called_computation_ids if depth + 1 < _DEEPEST_FUSION else ()
+        return _best(self._main_op_in(key, depth + 1) for key in called)
+
+    def _main_op_in(self, key: int, depth: int) -> _MainOp | None:
+        """Remembered, since in a damaged program every op may call its own computation."""
+        if (key, depth) not in self._main_ops:
+            inside = self.computations[key].instructions if key in self.computations else ()
+            self._main_ops[key, depth] = _best(self._main_op(i, depth) for i in inside)
+        return self._main_ops[key, depth]
 
     def source(self, metadata: OpMetadata) -> Source | None:
         """The innermost line of the user's code that an op was traced from."""
         direct = user_source(metadata.source_file, metadata.source_line)
-        return next(filter(None, self._frames(metadata.stack_frame_id)), direct)
+        return self._innermost(metadata.stack_frame_id) or direct
 
-    def _frames(self, frame_id: int) -> Iterator[Source | None]:
+    @functools.cached_property
+    def _stack_names(self) -> tuple[list[str | None], list[str | None]]:
+        """The files, with None for those of libraries, and the functions."""
         index = self.module.stack_frame_index
-        for _ in range(_DEEPEST_STACK):
-            if frame_id <= 0:
-                return
-            try:
+        files = [file if user_source(file, 0) else None for file in index.file_names]
+        return files, [name.rpartition(".")[2] or None for name in index.function_names]
+
+    def _innermost(self, frame_id: int) -> Source | None:
+        index = self.module.stack_frame_index
+        files, functions = self._stack_names
+        with contextlib.suppress(IndexError):
+            for _ in range(_DEEPEST_STACK):
+                if frame_id <= 0:
+                    break
                 frame = index.stack_frames[frame_id - 1]
                 place = index.file_locations[frame.file_location_id - 1]
-                file = index.file_names[place.file_name_id - 1]
-                function = index.function_names[place.function_name_id - 1]
-            except IndexError:
-                return
-            yield user_source(file, place.line, function.rpartition(".")[2] or None)
-            frame_id = frame.parent_frame_id
+                if file := files[place.file_name_id - 1]:
+                    return Source(file, place.line, functions[place.function_name_id - 1])
+                frame_id = frame.parent_frame_id
+        return None
 
 
 def read_programs(space: Space) -> dict[str, Program]:

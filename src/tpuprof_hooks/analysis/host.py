@@ -22,7 +22,7 @@ _COMPILE = re.compile(
     r"backend_compile\w*|tf\.function-graph_building|\w*Compiler::(RunBackend|RunHloPasses)"
 )
 _INPUT_WAIT = re.compile(r"IteratorGetNext\w*::DoCompute|MultiDeviceIteratorGetNextFromShard.*")
-_SYNC = re.compile(r"np\.asarray\(jax\.Array\)|.*BlockHostUntilReady.*")
+_SYNC = re.compile(r"np\.asarray\(jax\.Array\)|.*BlockHostUntilReady.*", re.DOTALL)
 _IGNORED = re.compile(rf"end: |ThreadpoolListener::|PjitFunction\((jit\()?{FENCE_NAME}")
 _ALLOCATOR = re.compile(r"GPU_(\d{1,4})_.*")
 

@@ -16,7 +16,8 @@ from tpuprof_hooks.errors import CaptureError
 from tpuprof_hooks.observations import FENCE_NAME, Observations
 from tpuprof_hooks.wire.xplane_pb2 import XSpace
 
-_LAUNCH = re.compile(r"(cu|cuda|hip)\w*Launch\w*|.*(Tpu|Gpu)\w*Executable::Execute.*|tpu::System.*")
+# The repeats are bounded, or a long name would take quadratic time.
+_LAUNCH = re.compile(r"^(cu|hip)\w{0,60}Launch\w*$|[TG]pu\w{0,60}Executable::Execute|^tpu::System")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def read_profile(proto: XSpace, progress: Progress | None = None) -> Profile:
         # On Keras with JAX, TensorFlow's ops only feed data.
         cpus = cpu.read_cpus(space.host, events, table, not seen or seen.framework != "jax")
         devices = _job_work(cpus, table.ops, [])
-        missing = bool(space.host.named(_LAUNCH.fullmatch).any())
+        missing = bool(space.host.named(_LAUNCH.search).any())
         if seen:
             # If our fence's op is there, the tracer works and the job was idle.
             expected = any(device.platform != "cpu" for device in seen.devices)

@@ -65,10 +65,13 @@ def _runs(profile: Profile, device: DeviceWork, complete: bool) -> list[tuple[st
     if device.runs is not None:
         return list(device.runs.items())
     programs: dict[tuple[str | None, str | None], int] = {}
-    of_op = [programs.setdefault((op.program, op.program_id), len(programs)) for op in profile.ops]
+    program_of = np.zeros(len(profile.ops), np.int64)
+    for number in np.flatnonzero(np.bincount(device.op)).tolist():
+        op = profile.ops[number]
+        program_of[number] = programs.setdefault((op.program, op.program_id), len(programs))
     keys = list(programs)
     found = []
-    for index, rows in groups(np.array(of_op, np.int64)[device.op]):
+    for index, rows in groups(program_of[device.op]):
         name, key = keys[index]
         if name is None:
             continue

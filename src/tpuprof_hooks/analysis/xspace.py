@@ -151,7 +151,7 @@ class Plane:
                 stop = size + len(rows)
                 table[0, size:stop] = index
                 table[1:, size:stop] = first + rows, name[rows], start, end
-                for stat in batch.stats.keys() - columns.keys():
+                for stat in sorted(batch.stats.keys() - columns.keys()):
                     columns[stat] = np.empty(total, np.int64)
                     columns[stat][:size] = ABSENT
                 for stat, column in columns.items():

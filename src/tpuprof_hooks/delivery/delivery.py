@@ -1,7 +1,10 @@
 """Queues finished recordings, and tells everyone who waits for each."""
 
+import functools
 import shutil
+import time
 from collections import deque
+from collections.abc import Callable
 
 from tpuprof_hooks.background import Background
 from tpuprof_hooks.console import Console, describe
@@ -15,7 +18,8 @@ from tpuprof_hooks.telemetry.telemetry import Telemetry
 
 # Recordings wait on disk. Past this many, they are saved without analysis to catch up.
 _LONGEST_QUEUE = 256
-_SAVE_S = 3.0
+# What saving, and then on_capture, still get when time is up.
+_SAVE_S, _CALL_S = 3.0, 1.0
 
 
 class Delivery:
@@ -28,6 +32,12 @@ class Delivery:
         self._captures = captures
         self._publisher = Publisher(options, console)
         self._thread = Background("tpuprof-delivery", console, "save a capture")
+        # The user's function may block, which must not hold up the next capture.
+        self._calls = (
+            Background("tpuprof-on-capture", console, "call on_capture")
+            if options.on_capture
+            else None
+        )
         self._queued: deque[Recorded] = deque()
         self._automatic: deque[Published] = deque()
         self._hurried = False
@@ -42,18 +52,25 @@ class Delivery:
 
     def wait(self, timeout_s: float) -> None:
         """Wait for the queue. When time is up, give up analysis and save what there is."""
-        if not self.is_busy or self._thread.wait(timeout_s):
-            return
+        deadline = time.monotonic() + timeout_s
+        if self.is_busy and not self._thread.wait(timeout_s):
+            self.hurry()
+            if not self._thread.wait(_SAVE_S) and (waiting := list(self._queued)):
+                folders = ", ".join(str(recorded.folder) for recorded in waiting)
+                self._console.warn(f"gave up waiting for storage. The recordings are in {folders}.")
+            self._hurried = False
+        if self._calls and not self._calls.wait(max(deadline - time.monotonic(), _CALL_S)):
+            self._console.warn_once("slow on_capture", "on_capture has not returned; not waiting.")
+
+    def hurry(self) -> None:
+        """Save captures without analysis."""
         self._hurried = self._publisher.in_a_hurry = True
         self._publisher.worker.kill()
-        if not self._thread.wait(_SAVE_S) and (waiting := list(self._queued)):
-            self._console.warn(
-                f"gave up waiting for a capture. Its files are in {waiting[0].folder}."
-            )
-        self._hurried = False
 
     def close(self) -> None:
         self._thread.stop()
+        if self._calls:
+            self._calls.stop()
 
     def _deliver_next(self) -> None:
         recorded = self._queued[0]
@@ -80,11 +97,14 @@ class Delivery:
             plan.reply.set_result(published.reply)
         if plan.trigger == "slowdown":
             self._keep_within_budget(published)
-        if self._options.on_capture:
-            try:
-                self._options.on_capture(capture)
-            except BaseException as error:  # A sys.exit() there would end only this thread.
-                self._console.warn_once("on_capture", f"on_capture raised {describe(error)}")
+        if self._calls and (function := self._options.on_capture):
+            self._calls.submit(functools.partial(self._call, function, capture))
+
+    def _call(self, function: Callable[[Capture], object], capture: Capture) -> None:
+        try:
+            function(capture)
+        except BaseException as error:  # A sys.exit() there would end only this thread.
+            self._console.warn_once("on_capture", f"on_capture raised {describe(error)}")
 
     def _keep_within_budget(self, latest: Published) -> None:
         """Remove the oldest automatic captures of this run, and never anything else."""

@@ -1,7 +1,7 @@
 """Takes one recording through analysis and into storage."""
 
+import os
 import shutil
-import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,13 +15,14 @@ from tpuprof_hooks.observations import Observations, bare_summary, incomplete
 from tpuprof_hooks.options import Options
 from tpuprof_hooks.plan import Plan, Reply
 from tpuprof_hooks.recording.recording import Recorded
-from tpuprof_hooks.storage import Location
+from tpuprof_hooks.storage import Location, temporary_folder
 from tpuprof_hooks.summary import Capture, Summary, ToolStatus
 from tpuprof_hooks.tools import catalog
 
 # Analysis needs about five times a capture's size in memory, which the job may not have spare.
 MOST_ANALYSED_BYTES = 1_000_000_000
 MOST_REPLY_BYTES = 1_000_000_000
+_NO_TIME = "the job could not wait for it"
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Publisher:
     ) -> tuple[Summary, str | None]:
         plan = recorded.plan
         size = sum(path.stat().st_size for path in recorded.files)
-        failure: str | None = "the job could not wait for it"
+        failure: str | None = _NO_TIME
         if size > MOST_ANALYSED_BYTES:
             failure = (
                 f"it is {units.size(size)}, and the limit is {units.size(MOST_ANALYSED_BYTES)}"
@@ -99,6 +100,7 @@ class Publisher:
                     plan.request.tools
                 )
                 failure = self.worker.run(spool, can_wait)
+                failure = _NO_TIME if failure and self.in_a_hurry else failure
             except (OSError, RuntimeError) as error:
                 failure = describe(error)
         if failure is None:
@@ -129,9 +131,13 @@ class Publisher:
         xplane = spool.assembled
         if not xplane.exists() and recorded.files:
             xplane = recorded.files[0]
-        with xplane.open("ab") as file:
-            file.write(observation_plane.encode(seen))
-        write_record(spool.summary, summary, indent=1)
+        try:
+            _append(xplane, observation_plane.encode(seen))
+            write_record(spool.summary, summary, indent=1)
+        except OSError as error:  # The temporary disk is full, and the logdir may not be.
+            message = f"a capture is saved without its summary: {describe(error)}."
+            self._console.warn_once("analysis", message)
+            return {catalog.XPLANE: xplane}
         others = sorted(spool.results.iterdir()) if spool.results.exists() else []
         return {catalog.XPLANE: xplane, catalog.SUMMARY_FILE: spool.summary} | {
             path.name: path for path in others
@@ -143,7 +149,7 @@ class Publisher:
             for name, path in files.items():
                 (folder / f"{host}.{name}").put(path)
         except Exception as error:
-            logdir = Location(Path(tempfile.mkdtemp(prefix="tpuprof-unsaved-")))
+            logdir = Location(temporary_folder("tpuprof-unsaved-"))
             spare = logdir.profiles / folder.name
             Path(spare.where).mkdir(parents=True)
             for name, path in files.items():
@@ -151,6 +157,17 @@ class Publisher:
             self._console.warn(f"could not write {folder} ({describe(error)}). It is in {spare}.")
             return spare, False
         return folder, True
+
+
+def _append(path: Path, data: bytes) -> None:
+    """All of it or nothing."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(data)
+    except OSError:
+        os.truncate(path, size)
+        raise
 
 
 def _link(source: Path, target: Path) -> None:

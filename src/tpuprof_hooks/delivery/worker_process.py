@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from tpuprof_hooks.delivery.spool import Spool
+from tpuprof_hooks.signals import without_sigpipe
 
 # With less than this share of a core, an analysis would take minutes.
 _CHECK_S, _LEAST_SHARE = 1.0, 0.05
@@ -38,7 +39,7 @@ class WorkerProcess:
         process = self._process
         assert process.stdin
         assert process.stdout
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), without_sigpipe():
             process.stdin.write(json.dumps(str(spool.folder)) + "\n")
             process.stdin.flush()
         if self._is_idle and _starves(process.pid, process.stdout):
@@ -59,7 +60,7 @@ class WorkerProcess:
     def stop(self) -> None:
         process, self._process = self._process, None
         if process:
-            with contextlib.suppress(OSError), process:
+            with contextlib.suppress(OSError), without_sigpipe(), process:
                 process.kill()
 
 

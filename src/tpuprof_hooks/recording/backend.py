@@ -7,6 +7,11 @@ from typing import Any, NamedTuple, Protocol
 
 from tpuprof_hooks.observations import DeviceInfo
 
+# JAX lets about this many programs wait on a device, so the host can be as many steps ahead.
+QUEUE_DEPTH = 32
+# What using a private name raises once a framework has moved it, or changed its arguments.
+MOVED = (ImportError, AttributeError, TypeError)
+
 
 class Levels(NamedTuple):
     host: int
@@ -39,21 +44,30 @@ class Backend(Protocol):
     def public_lock(self) -> tuple[object, str]:
         """The owner and name of the lock that the framework's own start function takes."""
 
+    def public_starts(self) -> list[tuple[object, str]]:
+        """The owners and names of the public functions that start a recording."""
+
 
 class _Tripwire:
-    def __init__(self, lock: Any, on_enter: Callable[[], None]) -> None:
-        self._lock = lock
-        self._on_enter = on_enter
+    """Stands in for a lock or a function."""
+
+    def __init__(self, original: Any, on_use: Callable[[], None]) -> None:
+        self._original = original
+        self._on_use = on_use
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        self._on_use()
+        return self._original(*arguments, **keywords)
 
     def __enter__(self) -> Any:
-        self._on_enter()
-        return self._lock.__enter__()
+        self._on_use()
+        return self._original.__enter__()
 
     def __exit__(self, *exception: object) -> Any:
-        return self._lock.__exit__(*exception)
+        return self._original.__exit__(*exception)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._lock, name)
+        return getattr(self._original, name)
 
 
 @contextlib.contextmanager
@@ -61,14 +75,19 @@ def giving_way(backend: Backend, give_way: Callable[[], None]) -> Iterator[None]
     """Call `give_way` before any use of the framework's public profiler.
 
     A second recording beside ours would raise in the user's code, and JAX's would stay broken.
-    Neither framework has a hook for this, but both take a lock first, however they are called.
+    Neither framework has a hook for this, but both take a private lock first, however they are
+    called. Should that move, the public functions serve, unless they were imported by name.
     """
+    try:
+        places = [backend.public_lock()]
+        getattr(*places[0])
+    except MOVED:
+        places = backend.public_starts()
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, AttributeError):
-            owner, name = backend.public_lock()
-            lock = getattr(owner, name)
-            setattr(owner, name, _Tripwire(lock, give_way))
-            stack.callback(setattr, owner, name, lock)
+        for owner, name in places:
+            original = getattr(owner, name)
+            stack.callback(setattr, owner, name, original)
+            setattr(owner, name, _Tripwire(original, give_way))
         yield
 
 

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tpuprof_hooks.observations import FENCE_NAME, HostEvent
+from tpuprof_hooks.recording.backend import MOVED
 from tpuprof_hooks.recording.stacks import StackReader
+from tpuprof_hooks.signals import suppress_failure
 
 _PHASE_GAP_NS = 50_000_000
 _MOST_NAMES = 10_000
@@ -33,7 +35,7 @@ class _Hooks:
         for name in ("jax", "tensorflow"):
             if sys.modules.get(name) and name not in self._hooked:
                 self._hooked.add(name)
-                with contextlib.suppress(ImportError, AttributeError):
+                with contextlib.suppress(*MOVED):
                     if name == "jax":
                         monitoring = importlib.import_module("jax.monitoring")
                         monitoring.register_event_duration_secs_listener(self._on_jax_event)
@@ -44,7 +46,7 @@ class _Hooks:
 
     def _on_jax_event(self, event: str, duration_secs: float, **details: Any) -> None:
         """Tracing, lowering and compiling are reported in turn. Together they are one compile."""
-        with contextlib.suppress(Exception):
+        with suppress_failure():
             if not event.startswith("/jax/core/compile/"):
                 return
             now = time.time_ns()
@@ -61,7 +63,7 @@ class _Hooks:
 
     def _on_tensorflow_trace(self, function: Any) -> None:
         """TensorFlow says that it traced a function, but not how long that took."""
-        with contextlib.suppress(Exception):
+        with suppress_failure():
             if not (name := str(function.graph.name)).startswith("Dataset_"):
                 self._report(name, 0)
 

@@ -10,10 +10,13 @@ from tpuprof_hooks.recording.backend import Backend
 class Controller:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._holder: str | None = None
+        self._holder: object = None
+        self._label = ""
         self._stopping = False
 
-    def claim(self, holder: str, backends: Sequence[Backend], wait_s: float) -> list[Backend]:
+    def claim(
+        self, holder: object, label: str, backends: Sequence[Backend], wait_s: float
+    ) -> list[Backend]:
         """Take the profiler, and return the backends that are free. Raises BusyError.
 
         A recording that is only being stopped is waited for: one started meanwhile would fail.
@@ -22,21 +25,23 @@ class Controller:
             self._changed.wait_for(lambda: not self._stopping, wait_s)
             if self._holder:
                 doing = "still being stopped" if self._stopping else "recording"
-                raise BusyError(f"{self._holder} is {doing}")
+                raise BusyError(f"{self._label} is {doing}")
             if backends[0].is_recording():
                 raise BusyError("another profiler is recording")
             free = [backends[0], *(other for other in backends[1:] if not other.is_recording())]
-            self._holder = holder
+            self._holder, self._label = holder, label
             return free
 
     def stopping(self) -> None:
         with self._changed:
             self._stopping = True
 
-    def release(self) -> None:
+    def release(self, holder: object) -> None:
+        """Give the profiler back, if `holder` has it."""
         with self._changed:
-            self._holder, self._stopping = None, False
-            self._changed.notify_all()
+            if self._holder is holder:
+                self._holder, self._stopping = None, False
+                self._changed.notify_all()
 
 
 CONTROLLER = Controller()

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tpuprof_hooks.observations import FENCE_NAME, DeviceInfo
-from tpuprof_hooks.recording.backend import Levels, exported_file
+from tpuprof_hooks.recording.backend import MOVED, Levels, exported_file
+from tpuprof_hooks.signals import pass_on_if_signalled, suppress_failure
 
 
 def is_initialised() -> bool:
@@ -20,7 +21,8 @@ def is_initialised() -> bool:
     We never start it: jax.distributed.initialize() would then raise, and in a TensorFlow job
     it would take most of the GPU's memory.
     """
-    if not sys.modules.get("jax"):
+    # Another thread may be in the middle of importing it.
+    if not hasattr(sys.modules.get("jax"), "live_arrays"):
         return False
     return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", True))
 
@@ -31,7 +33,7 @@ def local_devices() -> tuple[DeviceInfo, ...]:
     found = []
     for device in sys.modules["jax"].local_devices():
         stats: dict[str, int] = {}
-        with contextlib.suppress(Exception):
+        with suppress_failure():
             stats = device.memory_stats() or {}
         peak, used = stats.get("peak_bytes_in_use"), stats.get("bytes_in_use")
         found.append(DeviceInfo(device.platform, device.device_kind, peak, used))
@@ -53,6 +55,8 @@ def wait_for_arrays(go_on: Callable[[], bool], arrays: list[Any] | None = None) 
 
 class JaxBackend:
     name = "jax"
+    # Set once the private session has failed at its stop, which cannot be tried out beforehand.
+    _private_has_changed = False
 
     def __init__(self) -> None:
         self._jax = importlib.import_module("jax")
@@ -61,7 +65,7 @@ class JaxBackend:
         self._end: Callable[[], Path | None] | None = None
 
     def is_recording(self) -> bool:
-        with contextlib.suppress(ImportError, AttributeError):
+        with contextlib.suppress(*MOVED):
             if _public_state().profile_session is not None:
                 return True
         return bool(getattr(self._jax.profiler.TraceAnnotation, "is_enabled", bool)())
@@ -87,33 +91,30 @@ class JaxBackend:
         options.python_tracer_level = levels.python
         if hasattr(options, "device_tracer_level"):  # Up to jax 0.12 it does not.
             options.device_tracer_level = levels.device
-        # The raw session stops several times faster, because it writes no trace.json.gz.
-        try:
-            session_class = importlib.import_module("jaxlib._profiler").ProfilerSession
-            stop = session_class.stop
-            session = session_class(options)
-        except (ImportError, AttributeError, TypeError):
+        self._end = _start_private(options, folder) if not self._private_has_changed else None
+        if self._end is None:
             profiler.start_trace(str(folder), profiler_options=options)
-            self._end = lambda: profiler.stop_trace() or exported_file(folder)
-            return
 
-        def end() -> Path:
-            path = folder / "jax.xplane.pb"
-            path.write_bytes(stop(session))
-            return path
+            def end() -> Path | None:
+                profiler.stop_trace()
+                return exported_file(folder)
 
-        self._end = end
+            self._end = end
 
     def stop(self) -> Path | None:
         with self._lock:
             end, self._begin, self._end = self._end, None, None
-        return end() if end else None
+        try:
+            return end() if end else None
+        except MOVED:
+            JaxBackend._private_has_changed = True
+            raise
 
     def fence(self, go_on: Callable[[], bool]) -> bool:
         # Live arrays cover sharded work. One more tiny program covers results nobody kept.
         if not wait_for_arrays(go_on):
             return False
-        with contextlib.suppress(Exception):
+        with suppress_failure():
             return not is_initialised() or wait_for_arrays(go_on, [_tiny_program()()])
         return True
 
@@ -126,6 +127,26 @@ class JaxBackend:
     def public_lock(self) -> tuple[object, str]:
         return _public_state(), "lock"
 
+    def public_starts(self) -> list[tuple[object, str]]:
+        return [(self._jax.profiler, name) for name in ("start_trace", "trace")]
+
+
+def _start_private(options: Any, folder: Path) -> Callable[[], Path] | None:
+    """The raw session stops several times faster, because it writes no trace.json.gz."""
+    try:
+        session_class = importlib.import_module("jaxlib._profiler").ProfilerSession
+        stop = session_class.stop
+        session = session_class(options)
+    except MOVED:
+        return None
+
+    def end() -> Path:
+        path = folder / "jax.xplane.pb"
+        path.write_bytes(stop(session))
+        return path
+
+    return end
+
 
 def _public_state() -> Any:
     return importlib.import_module("jax._src.profiler")._profile_state
@@ -134,7 +155,8 @@ def _public_state() -> Any:
 def _is_pending(array: Any) -> bool:
     try:
         return not array.is_deleted() and not array.is_ready()
-    except Exception:  # Donated meanwhile, or the result of work that failed.
+    except Exception as error:  # Donated meanwhile, or the result of work that failed.
+        pass_on_if_signalled(error)
         return False
 
 

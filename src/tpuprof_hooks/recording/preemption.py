@@ -56,9 +56,9 @@ class TerminationGuard:
         if not _on_main_thread():
             return
         with self._lock:
-            if self.is_armed and not _get_native(signal.SIGTERM):
+            if self._handler and not self._handler.before:
                 self.disarm()
-            previous = signal.getsignal(signal.SIGTERM)
+            previous = _in_force(signal.getsignal(signal.SIGTERM))
             if not self.is_armed and previous is not None and _is_python_s():
                 self._handler = _Handler(self._save, previous)
                 signal.signal(signal.SIGTERM, self._handler)
@@ -70,13 +70,21 @@ class TerminationGuard:
         with self._lock:
             if (handler := self._handler) is None:
                 return
+            handler.before = None
             ours = signal.getsignal(signal.SIGTERM) is handler and _is_python_s()
             if _on_main_thread():
-                self._handler = handler.before = None
+                self._handler = None
                 if ours:
-                    signal.signal(signal.SIGTERM, handler.previous)
-            elif ours and handler.previous == signal.SIG_DFL:
+                    signal.signal(signal.SIGTERM, _in_force(handler))
+            elif ours and _in_force(handler) == signal.SIG_DFL:
                 _set_native(signal.SIGTERM, None)
+
+
+def _in_force(handler: Any) -> Any:
+    """What a handler comes down to, without those of ours that are disarmed but still in place."""
+    while isinstance(handler, _Handler) and not handler.before:
+        handler = handler.previous
+    return handler
 
 
 class _Handler:

@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from tpuprof_hooks.recording.jax_backend import JaxBackend
 from tpuprof_hooks.recording.marks import StepMarks
 from tpuprof_hooks.recording.sampler import Sampler
 from tpuprof_hooks.recording.stacks import StackReader
+from tpuprof_hooks.storage import temporary_folder
 
 # How long a start waits for the previous recording's stop.
 _PREVIOUS_STOP_S = 5.0
@@ -66,8 +66,17 @@ class Recorded:
 class Recording:
     """Starts on the caller's thread. Its own thread samples stacks, and then stops it."""
 
-    def __init__(self, plan: Plan, job: Job, deliver: Callable[[Recorded], None]) -> None:
-        """Raises BusyError if the profiler is in use."""
+    def __init__(
+        self,
+        plan: Plan,
+        job: Job,
+        deliver: Callable[[Recorded], None],
+        adopt: Callable[["Recording"], None],
+    ) -> None:
+        """Raises BusyError if the profiler is in use.
+
+        Ctrl-C can come between a return and an assignment, so the owner gets us through `adopt`.
+        """
         self.plan = plan
         self._job = job
         self._deliver = deliver
@@ -80,24 +89,36 @@ class Recording:
         self._end_ns = 0
         self._drained = self._ends_with_step = self._discard = False
         self._limit_s = plan.request.duration_ms / 1000 or job.max_duration_s
-        self._backends = CONTROLLER.claim(
-            _HOLDERS[plan.trigger], frameworks.backends(job.framework), _PREVIOUS_STOP_S
-        )
-        self.marks = StepMarks(self._backends[0])
+        # In place of Thread.join, which takes a thread for dead once it has been interrupted.
+        self._ready, self._done = threading.Event(), threading.Event()
+        self._has_started = False
         self._thread = threading.Thread(target=self._run, name="tpuprof-recording", daemon=True)
-        with contextlib.ExitStack() as undo:
-            undo.callback(CONTROLLER.release)
-            self._folder = Path(tempfile.mkdtemp(prefix="tpuprof-"))
-            undo.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            if plan.trigger != "remote" or plan.window:
-                self.fence()
-            self._start_backends(undo)
-            self._start_ns, self._began = time.time_ns(), time.monotonic()
-            self._tripwires = undo.enter_context(contextlib.ExitStack())
-            for backend in self._backends:
-                self._tripwires.enter_context(giving_way(backend, self._give_way))
+        undo = contextlib.ExitStack()
+        undo.callback(self._stop.set)
+        try:
             self._thread.start()
-            undo.pop_all()
+            self._start(undo)
+            adopt(self)
+            self._has_started = True
+        finally:
+            self._ready.set()
+            if not self._has_started:
+                undo.close()
+
+    def _start(self, undo: contextlib.ExitStack) -> None:
+        plan, wanted = self.plan, frameworks.backends(self._job.framework)
+        undo.callback(CONTROLLER.release, self)
+        self._backends = CONTROLLER.claim(self, _HOLDERS[plan.trigger], wanted, _PREVIOUS_STOP_S)
+        self.marks = StepMarks(self._backends[0])
+        self._folder = temporary_folder("tpuprof-")
+        undo.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        if plan.trigger != "remote" or plan.window:
+            self.fence()
+        self._start_backends(undo)
+        self._start_ns, self._began = time.time_ns(), time.monotonic()
+        self._tripwires = undo.enter_context(contextlib.ExitStack())
+        for backend in self._backends:
+            self._tripwires.enter_context(giving_way(backend, self._give_way))
 
     def _start_backends(self, undo: contextlib.ExitStack) -> None:
         opts = self.plan.request.opts
@@ -105,6 +126,7 @@ class Recording:
         for index, backend in enumerate(self._backends):
             folder = self._folder / backend.name
             folder.mkdir()
+            undo.callback(backend.stop)
             if not index:
                 backend.start(levels, folder)
             else:
@@ -112,7 +134,6 @@ class Recording:
                 device = levels.device if isinstance(backend, JaxBackend) else 0
                 with self._job.console.guard(f"record {backend.name} too"):
                     backend.start(Levels(levels.host, device, 0), folder)
-            undo.callback(backend.stop)
 
     @property
     def is_over(self) -> bool:
@@ -173,8 +194,7 @@ class Recording:
 
     def join(self, timeout_s: float) -> bool:
         """Wait until the files are handed over, and say whether they are."""
-        self._thread.join(max(timeout_s, 0))
-        return not self._thread.is_alive()
+        return self._done.wait(max(timeout_s, 0))
 
     def _give_way(self) -> None:
         if threading.current_thread() is self._thread:
@@ -186,6 +206,14 @@ class Recording:
         self._stopped.wait(_GIVE_WAY_S)
 
     def _run(self) -> None:
+        self._ready.wait()
+        try:
+            if self._has_started:
+                self._record()
+        finally:
+            self._done.set()
+
+    def _record(self) -> None:
         console = self._job.console
         files: dict[str, Path] = {}
         try:
@@ -195,13 +223,16 @@ class Recording:
             self._stop_at_limit()
             for backend in self._backends:
                 with console.guard(f"stop {backend.name}'s profiler"):
+                    # A cleaner of the temporary folder may have been by.
+                    self._folder.mkdir(0o700, parents=True, exist_ok=True)
+                    (self._folder / backend.name).mkdir(exist_ok=True)
                     if path := backend.stop():
                         files[backend.name] = path
                     continue
                 self._discard = self._discard or backend is self._backends[0]
         finally:
             self._tripwires.close()
-            CONTROLLER.release()
+            CONTROLLER.release(self)
             self._stopped.set()
         if not self._discard:
             with console.guard("keep a capture"):

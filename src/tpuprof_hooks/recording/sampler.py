@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 from tpuprof_hooks.observations import Place, Samples
+from tpuprof_hooks.recording.backend import QUEUE_DEPTH
 from tpuprof_hooks.recording.stacks import StackReader, other_threads
 from tpuprof_hooks.summary import Source
 
@@ -12,7 +13,7 @@ PERIOD_S = 0.002
 # The period grows by PERIOD_S with each so many samples, which bounds a long capture's size.
 _SAMPLES_PER_PERIOD = 2500
 # This many steps can begin at once, however long they take.
-_QUEUED_STEPS = 40
+_QUEUED_STEPS = QUEUE_DEPTH + 8
 
 
 class Sampler:

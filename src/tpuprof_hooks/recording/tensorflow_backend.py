@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tpuprof_hooks.observations import DeviceInfo
-from tpuprof_hooks.recording.backend import Levels, exported_file
+from tpuprof_hooks.recording.backend import MOVED, Levels, exported_file
+from tpuprof_hooks.signals import suppress_failure
 
 
 def is_initialised() -> bool:
@@ -18,7 +19,7 @@ def is_initialised() -> bool:
     try:
         context = sys.modules["tensorflow.python.eager.context"].context_safe()
         return context is not None and bool(context._initialized)
-    except (KeyError, AttributeError):
+    except (KeyError, *MOVED):
         return True
 
 
@@ -30,7 +31,7 @@ def local_devices() -> tuple[DeviceInfo, ...]:
     for platform in ("GPU", "TPU"):
         for index, _ in enumerate(config.get_visible_devices(platform)):
             memory = {}
-            with contextlib.suppress(Exception):
+            with suppress_failure():
                 memory = config.experimental.get_memory_info(f"{platform}:{index}")
             peak, used = memory.get("peak"), memory.get("current")
             found.append(DeviceInfo(platform.lower(), None, peak, used))
@@ -39,6 +40,8 @@ def local_devices() -> tuple[DeviceInfo, ...]:
 
 class TensorFlowBackend:
     name = "tensorflow"
+    # Set once the private session has failed at its stop, which cannot be tried out beforehand.
+    _private_has_changed = False
 
     def __init__(self) -> None:
         self._tf = importlib.import_module("tensorflow")
@@ -46,7 +49,7 @@ class TensorFlowBackend:
         self._folder = Path()
 
     def is_recording(self) -> bool:
-        with contextlib.suppress(ImportError, AttributeError, TypeError):
+        with contextlib.suppress(*MOVED):
             if self._public_module()._profiler is not None:
                 return True
             return bool(importlib.import_module("tensorflow.python.profiler.trace").enabled())
@@ -62,20 +65,25 @@ class TensorFlowBackend:
             usual["device_tracer_level"] = levels.device
         changed = {key: value for key, value in options._asdict().items() if value != usual[key]}
         # With a session of our own, nobody's public stop() can end ours, nor ours theirs.
-        try:
-            session = self._public_module()._pywrap_profiler.ProfilerSession()
-            end = session.export_to_tb
-            session.start(str(folder), changed)
-        except (ImportError, AttributeError, TypeError):
-            profiler.start(str(folder), options)
-            end = profiler.stop
-        self._end = end
+        if not self._private_has_changed:
+            with contextlib.suppress(*MOVED):
+                session = self._public_module()._pywrap_profiler.ProfilerSession()
+                end = session.export_to_tb
+                session.start(str(folder), changed)
+                self._end = end
+                return
+        profiler.start(str(folder), options)
+        self._end = profiler.stop
 
     def stop(self) -> Path | None:
         end, self._end = self._end, None
         if end is None:
             return None
-        end()
+        try:
+            end()
+        except MOVED:
+            TensorFlowBackend._private_has_changed = True
+            raise
         return exported_file(self._folder)
 
     def fence(self, go_on: Callable[[], bool]) -> bool:
@@ -95,6 +103,9 @@ class TensorFlowBackend:
 
     def public_lock(self) -> tuple[object, str]:
         return self._public_module(), "_profiler_lock"
+
+    def public_starts(self) -> list[tuple[object, str]]:
+        return [(self._tf.profiler.experimental, name) for name in ("start", "Profile")]
 
     @staticmethod
     def _public_module() -> Any:

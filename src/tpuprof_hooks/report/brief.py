@@ -26,7 +26,8 @@ def headline(summary: Summary) -> str:
     steps, times = summary.steps, summary.step_time_s
     if times is None:
         length = f"{units.duration(summary.duration_s)} " if summary.duration_s else ""
-        text = f"{length}recorded, with no steps found"
+        unread = not summary.devices and any(f.severity == "warning" for f in summary.findings)
+        text = f"{length}recorded" + ("" if unread else ", with no steps found")
     else:
         which = units.numbered("step", [step.number for step in steps])
         if summary.steps_inferred:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import hmac
-import socket
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from tpuprof_hooks.console import Console
 from tpuprof_hooks.director import Director
 from tpuprof_hooks.options import Options
 from tpuprof_hooks.rpc import contract, registry, standard
+from tpuprof_hooks.rpc.relay import Relay, listen
 from tpuprof_hooks.rpc.service import JobState, Service
 from tpuprof_hooks.wire.health_pb2 import HealthCheckRequest
 from tpuprof_hooks.wire.job_pb2 import StatusRequest
@@ -27,6 +28,8 @@ T = TypeVar("T")
 MOST_CALLS = 16
 MOST_REQUEST_BYTES = 1 << 20
 _LAST_REPLY_S = 2.0
+# More threads, and more file descriptors, than gRPC takes to start.
+_ROOM = 32
 _ANY_HOST = ("0.0.0.0", "[::]")
 
 
@@ -63,10 +66,34 @@ class Server:
         self, options: Options, console: Console, director: Director, state: Callable[[], JobState]
     ) -> None:
         self._options = options
-        self._threads = _DaemonThreads()
-        self._server = grpc.server(
-            self._threads,
-            self._handlers(Service(options, director, state)),
+        self._service = Service(options, director, state)
+        if options.tls_cert:  # A key that does not fit should show now, not at the first call.
+            self._start()[1]()
+        host, _, port = str(options.address).rpartition(":")
+        try:
+            listeners = listen(host, int(port))
+        except OSError:
+            listeners = listen(host, 0)
+        bound = listeners[0].getsockname()[1]
+        self.address = f"{host}:{bound}"
+        self._relay = Relay(listeners, self._start, console)
+        if int(port) not in (0, bound):
+            console.warn(f"port {port} is taken, so the profiler listens on {self.address}.")
+        self._entry = None
+        with contextlib.suppress(OSError):
+            self._entry = registry.register(f"{'localhost' if host in _ANY_HOST else host}:{bound}")
+
+    def stop(self) -> None:
+        self._relay.close()
+        if self._entry:
+            self._entry.unlink(missing_ok=True)
+
+    def _start(self) -> tuple[int, Callable[[], None]]:
+        _check_room()
+        options, threads = self._options, _DaemonThreads()
+        server = grpc.server(
+            threads,
+            self._handlers(self._service),
             options=[
                 # Otherwise two jobs share a port without a word.
                 ("grpc.so_reuseport", 0),
@@ -74,39 +101,24 @@ class Server:
             ],
             maximum_concurrent_rpcs=MOST_CALLS,
         )
-        host, _, port = str(options.address).rpartition(":")
-        try:
-            bound = self._bind(host, int(port))
-        except (OSError, RuntimeError):
-            bound = self._bind(host, 0)
-            console.warn(f"port {port} is taken, so the profiler listens on {host}:{bound}.")
-        self.address = f"{host}:{bound}"
-        self._server.start()
-        self._entry = None
-        with contextlib.suppress(OSError):
-            self._entry = registry.register(f"{'localhost' if host in _ANY_HOST else host}:{bound}")
-
-    def stop(self) -> None:
-        if self._entry:
-            self._entry.unlink(missing_ok=True)
-        deadline = time.monotonic() + _LAST_REPLY_S
-        for thread in list(self._threads.running):
-            thread.join(max(deadline - time.monotonic(), 0))
-        self._server.stop(None).wait(_LAST_REPLY_S)
-
-    def _bind(self, host: str, port: int) -> int:
-        if port:  # gRPC would print errors of its own.
-            family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-            socket.create_server((host.strip("[]"), port), family=family).close()
-        options = self._options
         if options.tls_cert and options.tls_key:
             credentials = grpc.ssl_server_credentials(
                 [(options.tls_key, options.tls_cert)],
                 options.tls_client_ca,
                 require_client_auth=options.tls_client_ca is not None,
             )
-            return self._server.add_secure_port(f"{host}:{port}", credentials)
-        return self._server.add_insecure_port(f"{host}:{port}")
+            port = server.add_secure_port("127.0.0.1:0", credentials)
+        else:
+            port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+
+        def stop() -> None:
+            deadline = time.monotonic() + _LAST_REPLY_S
+            for thread in list(threads.running):
+                thread.join(max(deadline - time.monotonic(), 0))
+            server.stop(None).wait(_LAST_REPLY_S)
+
+        return port, stop
 
     def _handlers(self, service: Service) -> list[grpc.GenericRpcHandler]:
         def method(
@@ -156,6 +168,17 @@ class Server:
             return answer(request, context)
 
         return check_first
+
+
+def _check_room() -> None:
+    """Raise if the process is near its limits, where gRPC would abort it."""
+    done = threading.Event()
+    with contextlib.ExitStack() as stack:
+        for _ in range(_ROOM):
+            stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+            (thread := threading.Thread(target=done.wait, daemon=True)).start()
+            stack.callback(thread.join)
+            stack.callback(done.set)
 
 
 def _to_bytes(response: Any) -> bytes:

@@ -99,7 +99,7 @@ class Telemetry:
         self._thread.wait(_CONNECT_S if not self._connected else 0)
         self._thread.submit(self._flush)
         if not self._thread.wait(FLUSH_S):
-            self.warn_unsent(f"it did not answer within {FLUSH_S:.0f} s")
+            self.warn_unsent(f"it did not answer within {FLUSH_S:g} s")
 
     def close(self) -> None:
         self.flush()

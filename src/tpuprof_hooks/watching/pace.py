@@ -8,8 +8,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-# JAX lets about this many programs wait on a device.
-QUEUE_DEPTH = 32
+from tpuprof_hooks.recording.backend import QUEUE_DEPTH
+
 _QUICK, _LONG = 0.8, 1.5
 # Quick steps that gained this many steps' time, and then stopped gaining, have filled the queue.
 _FULL = QUEUE_DEPTH / 2, QUEUE_DEPTH * 1.5

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tpuprof_hooks.observations import HostEvent, Place
+from tpuprof_hooks.recording.backend import QUEUE_DEPTH
 from tpuprof_hooks.telemetry.telemetry import Telemetry
 from tpuprof_hooks.watching.auto_capture import AutoCapture
 from tpuprof_hooks.watching.incidents import Incidents
-from tpuprof_hooks.watching.pace import QUEUE_DEPTH, Pace
+from tpuprof_hooks.watching.pace import Pace
 
 # A stall loses this much time, and this many usual steps.
 _STALL_S, _STALL_STEPS = 0.15, 2

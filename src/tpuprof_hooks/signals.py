@@ -1,0 +1,70 @@
+"""Leaves the job's signals to the job."""
+
+import contextlib
+import inspect
+import itertools
+import signal
+import threading
+import traceback
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+
+def pass_on_if_signalled(error: Exception) -> None:
+    """Raise `error` again if one of the job's signal handlers raised it.
+
+    A handler runs inside whatever the main thread is doing, which may be our wait for the
+    device. Its exception, a preemption say, is no failure of ours to be swallowed.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return
+    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for outer, inner in itertools.pairwise(stack):
+        # A handler may have removed itself, or deleted its arguments.
+        if inner.f_code in handlers or _was_given_signal(inner, outer):
+            raise error
+
+
+@contextlib.contextmanager
+def suppress_failure() -> Iterator[None]:
+    """`contextlib.suppress(Exception)`, for code that can run on the training thread."""
+    try:
+        yield
+    except Exception as error:
+        pass_on_if_signalled(error)
+
+
+@contextlib.contextmanager
+def without_sigpipe() -> Iterator[None]:
+    """Write to a pipe or a socket. A job may have made SIGPIPE fatal again."""
+    if not hasattr(signal, "pthread_sigmask") or signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN:
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        yield
+    except BrokenPipeError:
+        if signal.SIGPIPE in signal.sigpending():
+            signal.sigwait([signal.SIGPIPE])
+        raise
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    handler = getattr(handler, "func", handler)  # A functools.partial.
+    if callable(handler) and not inspect.isroutine(handler):
+        handler = handler.__call__
+    return getattr(handler, "__code__", None)
+
+
+def _was_given_signal(frame: FrameType, caller: FrameType) -> bool:
+    """A handler's arguments are a number and the frame that it interrupted."""
+    found = inspect.getargvalues(frame)
+    values = [found.locals.get(name) for name in found.args]
+    if isinstance(more := found.locals.get(found.varargs or ""), tuple):
+        values += more
+    return any(type(a) is int and b is caller for a, b in itertools.pairwise(values))
