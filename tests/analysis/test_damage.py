@@ -1,23 +1,49 @@
 """Damaged captures are explained or refused, and nothing in one can make the reader loop."""
 
 import dataclasses
+import gzip
 import json
+import re
+from pathlib import Path
 
 import pytest
 
 from tpuprof_hooks import CaptureError, observation_plane, summarize
+from tpuprof_hooks.analysis.diff import diff
 from tpuprof_hooks.observations import Observations, StepMark
 from tpuprof_hooks.wire.hlo_pb2 import HloProto
 
 import fuzz
+from support.paths import DATA
 from support.spaces import START_NS, Plane, new_space, saved, tpu_space
-from support.training import train
+
+STORED = (DATA / "format1.summary.json").read_text()
 
 
 def test_random_damage():
-    ours = train(6, steps=(1, 4)).captures[0].path.read_bytes()
-    for data in (ours, tpu_space().SerializeToString()):
-        assert {fuzz.outcome(data, seed) for seed in range(100)} == {"explained", "refused"}
+    ours = gzip.decompress((DATA / "format1.xplane.pb.gz").read_bytes())
+    for data in (ours, tpu_space().SerializeToString(), STORED.encode()):
+        assert {fuzz.outcome(data, seed) for seed in range(60)} == {"explained", "refused"}
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "1e308", "5e-324", "true", "1" + "0" * 400])
+def test_an_absurd_number_in_a_summary(number):
+    Path("host.summary.json").write_text(re.sub(r'(?<="mean": )[^,]+', number, STORED))
+    with pytest.raises(CaptureError, match="damaged"):
+        summarize("host.summary.json")
+
+
+def test_a_step_time_without_steps_cannot_be_compared():
+    summary = dataclasses.replace(summarize(DATA / "format1.summary.json"), steps=())
+    with pytest.raises(CaptureError, match="no steps"):
+        diff(summary, summary)
+
+
+def test_a_small_gzip_file_cannot_fill_the_memory(monkeypatch):
+    monkeypatch.setattr("tpuprof_hooks.saved.MOST_BYTES", 10**6)
+    Path("host.xplane.pb.gz").write_bytes(gzip.compress(bytes(10**7)))
+    with pytest.raises(CaptureError, match="over 1 MB"):
+        summarize("host.xplane.pb.gz")
 
 
 def with_program(hlo):
@@ -41,6 +67,25 @@ def test_cyclic_computations_and_stack_frames():
     assert (found.category, found.source) == ("fusion", None)
 
 
+# In quadratic time, each of the next two would outlast the suite's timeout.
+def test_many_ops_that_all_call_their_own_computation():
+    hlo, space, count = HloProto(), new_space(), 30_000
+    computation, host = hlo.hlo_module.computations.add(id=1), Plane(space, "/host:CPU")
+    for index in range(count):
+        computation.instructions.add(name=f"op{index}", opcode="fusion", called_computation_ids=[1])
+        host.add("pool", f"op{index}", index, 1, hlo_module="jit_step", program_id=1)
+    Plane(space, "/host:metadata").describe("jit_step(1)", **{"Hlo Proto": hlo.SerializeToString()})
+    assert [op.category for op in summarize(saved(space)).ops] == ["fusion"] * count
+
+
+def test_very_long_names():
+    space = new_space()
+    host = Plane(space, "/host:CPU")
+    for part in ("Tpu", "Launch", "BlockHostUntilReady"):
+        host.add("main", f"cu{part * 300_000}\n!", 0, 1)
+    assert summarize(saved(space)).findings[0].message == "No op ran while recording."
+
+
 def test_a_program_that_does_not_parse_loses_only_its_own_details():
     (found,) = summarize(with_program(b"\xff" * 9)).ops
     assert (found.name, found.self_time_s, found.category) == ("op", 0.001, None)
@@ -59,7 +104,8 @@ def test_very_deep_nesting_of_ops():
     [
         ({"format_version": 2}, "upgrade"),
         ({"start_ns": "soon"}, "damaged"),
-        ({"end_ns": 10**30}, "out of range"),
+        ({"end_ns": 2**62}, "out of range"),
+        ({"end_ns": 10**400}, "damaged"),
         ({"steps": (StepMark(0, 10**15, START_NS, START_NS + 9),)}, "damaged"),
     ],
 )

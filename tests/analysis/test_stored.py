@@ -7,6 +7,7 @@ import pytest
 from tpuprof_hooks import summarize
 
 from support.paths import DATA
+from support.processes import tpuprof
 
 
 def test_format_1_is_read_whole():
@@ -36,3 +37,8 @@ def test_an_nvidia_capture_with_cuda_graphs_and_autotuning():
     finding = summary.findings[0]
     assert (finding.kind, finding.steps) == ("recompilation", (4,))
     assert "x changed from f32[1024,2048] to f32[1025,2048]" in finding.message
+
+
+def test_a_gpu_summary_is_the_same_in_every_process():
+    command = ("summarize", DATA / "h200.xplane.pb.gz", "--json")
+    assert len({tpuprof(*command, PYTHONHASHSEED=seed).stdout for seed in "123"}) == 1
