@@ -223,7 +223,7 @@ def closing_pause():
             for number in job.iterate(range(10**9)):
                 gaps.append(clock() - last)
                 many_ops(values).block_until_ready()
-                if number > count and not job._run._director.is_stopping:
+                if number > count and not job._run._director.is_busy:
                     return gaps[count] + max(gaps[count + 1 :])
                 last = clock()
         return None

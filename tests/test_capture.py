@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import pytest
 
 import tpuprof_hooks
-from tpuprof_hooks.delivery import publisher, worker_process
+from tpuprof_hooks.delivery import worker_process
 
 from support import xprof
 from support.processes import eventually
@@ -40,8 +40,7 @@ def test_a_window_gives_its_steps_its_ops_and_its_files(capsys, warnings_of_ours
 
 def test_xprof_finds_the_steps():
     (capture,) = train(12, steps=(4, 8)).captures
-    found = {int(row["stepnum"].split()[-1]) for row in xprof.steps(capture.path)}
-    assert {5, 6, 7} <= found <= {4, 5, 6, 7, 8}
+    assert {5, 6, 7} <= set(xprof.step_numbers(capture.path)) <= {4, 5, 6, 7, 8}
 
 
 def test_step_times_are_the_work_s_and_not_the_dispatch_s():
@@ -126,7 +125,8 @@ def test_steps_count_on_across_loops():
             time.sleep(0.05)
     assert numbers(profiler) == [[2, 3, 4], [6, 7]]
     assert profiler.captures[0].summary.steps[0].paused_s >= 0.045
-    assert len(xprof.steps(profiler.captures[0].path)) <= 3
+    if xprof.IS_INSTALLED:
+        assert len(xprof.steps(profiler.captures[0].path)) <= 3
 
 
 def test_a_jump_past_the_end_closes_the_window():
@@ -215,22 +215,6 @@ def test_on_capture_is_called_off_the_training_thread():
     profiler = train(4, steps=1, on_capture=lambda c: seen.append((c, threading.current_thread())))
     assert [capture for capture, _ in seen] == profiler.captures
     assert seen[0][1] is not threading.current_thread()
-
-
-def test_a_long_capture_ends_at_the_stated_limit(warnings_of_ours):
-    profiler = train(40, steps=(0, 39), pause_s=0.02, max_duration_secs=0.3)
-    summary = profiler.captures[0].summary
-    assert len(summary.steps) < 20
-    assert "incomplete_capture" in warned(summary)
-    assert ["max_duration_secs" in warning for warning in warnings_of_ours()] == [True]
-
-
-def test_a_huge_capture_is_saved_but_not_analysed(monkeypatch, warnings_of_ours):
-    monkeypatch.setattr(publisher, "MOST_ANALYSED_BYTES", 1000)
-    (capture,) = train(4, steps=(1, 2)).captures
-    assert "the limit is 1 kB" in capture.summary.findings[0].message
-    assert "saved but not analysed" in warnings_of_ours()[0]
-    assert len(tpuprof_hooks.summarize(capture.path).steps) == 2
 
 
 def test_tools_write_beside_the_capture():

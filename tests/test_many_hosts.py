@@ -1,6 +1,7 @@
 """Real processes with real collectives, and the naming of their folders."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -24,6 +25,7 @@ from support import xprof
 from support.cluster import private_network, require_loopback_hostname, two_hosts
 from support.paths import ROOT
 from support.processes import environment, eventually, free_port, python, tpuprof
+from support.versions import KERAS_3_10
 
 JOB = ("-m", "support.two_host_job")
 
@@ -88,7 +90,7 @@ def test_xprof_sees_one_run_with_two_hosts(example):
 def first_run(tmp_path_factory):
     """One job plays many scenes, since starting it takes longer than any of them."""
     folder, port, dead = tmp_path_factory.mktemp("job"), free_port(), f"127.0.0.1:{free_port()}"
-    names = "early serve balanced named unnamed one_rank failure slowdown shutdown"
+    names = "early serve balanced named unnamed unprofiled one_rank failure slowdown shutdown"
     with two_hosts(folder, *JOB, *names.split(), PORT=str(port)) as finish:
 
         def address(rank):
@@ -113,7 +115,8 @@ def second_run(first_run):
     """The job again, into the same logdirs. Returns what was there before, with its content."""
     folder = first_run.folder
     before = {file: file.read_bytes() for file in folder.glob("*named/plugins/profile/*/*")}
-    with two_hosts(folder, *JOB, "keras_fit", "skew_the_clock", "named", "unnamed") as finish:
+    names = ["keras_fit"] * (not KERAS_3_10) + ["skew_the_clock", "named", "unnamed"]
+    with two_hosts(folder, *JOB, *names) as finish:
         finish()
     return before
 
@@ -149,6 +152,13 @@ def test_a_failure_on_one_host_blocks_nobody_and_is_reported(first_run):
     assert [(finding.kind, finding.message) for finding in job.findings] == [
         ("incomplete_capture", "There is no capture from rank 1.")
     ]
+
+
+def test_the_loss_is_the_same_whoever_captures(first_run):
+    for log in first_run.logs:
+        scenes = (log[name] for name in ("unprofiled", "one_rank", "failure"))
+        plain, *profiled = (re.findall("loss .*", scene) for scene in scenes)
+        assert (len(plain), profiled) == (1, [plain, plain])
 
 
 def test_hosts_that_notice_one_slowdown_meet_in_one_folder(first_run):
@@ -190,6 +200,7 @@ def test_a_remote_capture_is_one_trace(first_run):
     assert spans[0] == spans[1]
 
 
+@pytest.mark.skipif(KERAS_3_10, reason="it takes only tf.data on several hosts")
 def test_keras_data_parallel_names_its_straggler(first_run, second_run):
     (folder,) = folders(first_run.folder / "keras_fit")
     job = tpuprof_hooks.summarize(folder)

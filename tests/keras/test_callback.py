@@ -14,6 +14,7 @@ from tpuprof_hooks import OptionError, TPUProfileCallback
 from support import xprof
 from support.processes import eventually
 from support.training import numbers
+from support.versions import KERAS_3_10
 
 ON_JAX = keras3.backend.backend() == "jax"
 FLAVOURS = ["keras"] if ON_JAX else ["keras", "tf_keras"]
@@ -56,10 +57,9 @@ def test_steps_count_across_epochs_and_validation(keras, warnings_of_ours):
     assert [step.paused_s > 0.001 for step in across.steps] == [False, True, False, False, False]
     assert last_of_epoch.steps[0].paused_s == 0
     assert {op.count for op in last_of_epoch.ops if op.scope and "hidden" in op.scope} == {1}
-    assert {5, 6} <= {
-        int(row["stepnum"].split()[-1]) for row in xprof.steps(profiler.captures[0].path)
-    }
     assert warnings_of_ours() == []
+    if xprof.IS_INSTALLED:
+        assert {5, 6} <= set(xprof.step_numbers(profiler.captures[0].path))
 
 
 def test_a_dataset_of_unknown_length_has_no_extra_step(keras, warnings_of_ours):
@@ -67,8 +67,9 @@ def test_a_dataset_of_unknown_length_has_no_extra_step(keras, warnings_of_ours):
     profiler = fit(build(keras), data(5, known_length=False), windows, epochs=3)
     assert numbers(profiler) == [span(3, 6), [10, 11]]
     assert warnings_of_ours() == ["tpuprof: never reached steps 15-16: training ended at step 14."]
-    shown = [row["stepnum"] for row in xprof.steps(profiler.captures[0].path)]
-    assert len(shown) == len(set(shown))
+    if xprof.IS_INSTALLED:
+        shown = xprof.step_numbers(profiler.captures[0].path)
+        assert len(shown) == len(set(shown))
 
 
 @pytest.mark.parametrize("known_length", [True, False])
@@ -79,6 +80,11 @@ def test_steps_per_execution_reports_the_true_range(keras, known_length):
     profiler = fit(model, data(40, known_length), [(20, 22), (39, 41), (75, 85)], epochs=3)
     assert numbers(profiler) == [span(16, 31), span(32, 55), span(72, 95)]
     assert [step.averaged_over for step in profiler.captures[1].summary.steps[7:9]] == [8, 16]
+
+
+def test_an_epoch_s_length_may_be_a_numpy_number(keras, warnings_of_ours):
+    profiler = fit(build(keras), data(12).repeat(), (3, 6), epochs=2, steps_per_epoch=np.int64(5))
+    assert (numbers(profiler), warnings_of_ours()) == ([span(3, 6)], [])
 
 
 def test_early_stopping_keeps_the_steps_that_ran(keras, warnings_of_ours):
@@ -192,7 +198,8 @@ def test_tf_data_is_in_the_capture_and_its_slow_stage_is_named(keras):
     (capture,) = fit(build(keras), data(10).map(slow).prefetch(1), (4, 8)).captures
     finding = capture.summary.findings[0]
     assert (finding.kind, "Map" in finding.message) == ("input_bound", True)
-    assert 1 <= len(xprof.steps(capture.path)) <= 5
+    if xprof.IS_INSTALLED:
+        assert 1 <= len(xprof.steps(capture.path)) <= 5
 
 
 def test_the_summary_starts_on_a_line_of_its_own_beside_the_progress_bar(keras, capsys):
@@ -217,6 +224,7 @@ def test_another_backend_gets_a_clear_error(monkeypatch):
         TPUProfileCallback()
 
 
+@pytest.mark.skipif(KERAS_3_10 and ON_JAX, reason="it really does compile again")
 def test_validation_on_arrays_is_no_late_compile(keras, warnings_of_ours):
     arrays = np.ones((80, 4)), np.ones((80, 1))
     build(keras).fit(*arrays, 8, 2, 0, [TPUProfileCallback()], validation_split=0.2)

@@ -1,65 +1,63 @@
-"""The callback beside other profilers, and in a fit that never returns. Real processes."""
+"""Each scenario in a Keras `fit`. Keras starts slowly, so those that go on share a process."""
 
-import json
-import os
+import contextlib
 import signal
 from pathlib import Path
 
 import pytest
 
-import tpuprof_hooks
-
+from support import xprof
 from support.processes import python, script
+from support.survival.scenario import run, saved_steps, scenarios
 
-SETUP = """
-    import json, signal, keras, numpy as np
-    from tpuprof_hooks import TPUProfileCallback
-
-    def fit(*callbacks):
-        keras.utils.set_random_seed(0)
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-        model.compile("sgd", "mse")
-        data = np.ones((24, 4)), np.ones((24, 2))
-        history = model.fit(*data, 1, callbacks=list(callbacks), verbose=0)
-        return history.history["loss"]
-
-    def steps(profiler):
-        return [[step.number for step in capture.summary.steps] for capture in profiler.captures]
-"""
+GOING_ON = [scenario for scenario in scenarios("fit") if scenario.status is None]
+ENDING = [scenario for scenario in scenarios("fit") if scenario.status is not None]
 
 
-@pytest.mark.skipif(
-    os.environ["KERAS_BACKEND"] != "tensorflow",
-    reason="it runs with the TensorFlow backend's tests",
-)
-def test_two_callbacks_tensorboard_s_and_then_ctrl_c():
-    job = script(
-        SETUP
-        + """
-    loss = fit()
-    first, second = TPUProfileCallback(steps=(2, 6)), TPUProfileCallback(steps=[(4, 5), (9, 10)])
-    assert fit(first, second) == loss
-    print(json.dumps([steps(first), steps(second)]))
+@pytest.fixture(scope="module")
+def played(tmp_path_factory):
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("played")):
+        return folder, run("fit", *GOING_ON)
 
-    ours = TPUProfileCallback(steps=[(2, 9), (18, 19)])
-    board = keras.callbacks.TensorBoard("board", profile_batch=(6, 12), write_graph=False)
-    assert fit(board, ours) == loss
-    print(json.dumps(steps(ours)))
 
-    def interrupt(batch, logs):
-        if batch == 6:
-            raise KeyboardInterrupt
+@pytest.mark.parametrize("scenario", GOING_ON, ids=lambda scenario: scenario.name)
+def test_the_job_goes_on(scenario, played, monkeypatch):
+    folder, outputs = played
+    monkeypatch.chdir(folder)
+    scenario.check(outputs[scenario.name])
 
-    stop = keras.callbacks.LambdaCallback(on_train_batch_begin=interrupt)
-    fit(stop, TPUProfileCallback(steps=(2, 9), logdir="interrupted"))
-    """
-    )
-    done = python(job, check=False)
-    assert done.returncode == -signal.SIGINT, done.stderr
-    two, beside = map(json.loads, done.stdout.splitlines())
-    assert two == [[[2, 3, 4, 5, 6]], [[9, 10]]]
-    assert (beside[0][:2], beside[-1]) == ([2, 3], [18, 19])
-    assert list(Path("board").rglob("*.xplane.pb"))
-    assert [step.number for step in tpuprof_hooks.summarize("interrupted").steps] == [2, 3, 4]
-    for warning in ("skipped steps 4-5", "another profiler started", "stopped during a capture"):
-        assert done.stderr.count(warning) == 1
+
+def test_xprof_finds_steps_in_a_window_of_three(played):
+    (path,) = (played[0] / "a_window_of_three_steps").rglob("*.xplane.pb")
+    assert {4} <= set(xprof.step_numbers(path)) <= {3, 4, 5}
+
+
+@pytest.mark.parametrize("scenario", ENDING, ids=lambda scenario: scenario.name)
+def test_the_job_ends_as_it_would_have(scenario):
+    scenario.check(run("fit", scenario)[scenario.name])
+
+
+def test_fits_that_raise_in_a_forked_process_keep_their_captures_and_leave_no_handler():
+    job = script("""
+        import multiprocessing, signal, sys
+
+        def trial():
+            from support.processes import eventually
+            from support.survival.failures import throw
+            from support.survival.job import Fit
+
+            job = Fit()
+            try:
+                job.train({6: throw(KeyError())})
+            except KeyError:
+                eventually(lambda: job.profiler._run._closing._done.is_set())
+            job.train(steps=1)
+            print(signal.getsignal(signal.SIGTERM))
+            job.train({5: lambda: sys.exit(7)})
+
+        (process := multiprocessing.get_context("fork").Process(target=trial)).start()
+        process.join()
+        print(process.exitcode)
+    """)
+    assert python(job).stdout.split() == [str(signal.SIG_DFL), "7"]
+    assert saved_steps(Path()) == [[1], [3, 4], [3, 4, 5]]

@@ -28,9 +28,15 @@ def test_hand_written_loops_and_other_profilers():
 
         model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
         model.compile("sgd", "mse")
+        initial = model.get_weights()
+
+        def losses(numbers):
+            model.set_weights(initial)
+            return [model.train_on_batch(np.ones((8, 4)), np.ones((8, 2))) for _ in numbers]
+
         with tpuprof_hooks.capture(steps=(2, 4)) as profiler:
-            for _ in profiler.iterate(range(7)):
-                model.train_on_batch(np.ones((8, 4)), np.ones((8, 2)))
+            profiled = losses(profiler.iterate(range(7)))
+        assert profiled == losses(range(7))
         report(profiler)
 
         profiler = tpuprof_hooks.TPUProfileCallback(steps=(1, 6))

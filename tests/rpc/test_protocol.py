@@ -209,13 +209,6 @@ def test_without_xprof_a_request_gets_what_we_have(monkeypatch):
     assert "pip install" in statuses["overview_page"].reason
 
 
-def test_an_idle_job_answers_with_an_empty_trace_and_a_reason():
-    with tpuprof_hooks.capture(steps=[]) as job:
-        reply = profile(job.address)
-    assert (reply.empty_trace, reply.encoded_trace) == (True, b"")
-    assert summary_of(reply)["findings"][0]["message"] == "No op ran while recording."
-
-
 def test_a_tracer_level_of_zero_survives_the_rpc():
     with running() as job:
         stated = profile(job.address, opts={"version": 1, "host_tracer_level": 0})

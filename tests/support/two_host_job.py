@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -50,6 +51,7 @@ def train(profiler, delays):
     weights = np.eye(64, dtype=np.float32)
     for batch in profiler.iterate(map(read_batch, delays)):
         weights = train_step(weights, on_all_hosts(batch)).block_until_ready()
+    print(f"loss {weights.addressable_data(0).sum()}")
 
 
 def run(delays, **options):
@@ -75,6 +77,10 @@ def named():
 
 def unnamed():
     run([0] * 5, steps=(3, 4), logdir="unnamed")
+
+
+def unprofiled():
+    train(SimpleNamespace(iterate=iter), [0] * 8)
 
 
 def one_rank():

@@ -1,10 +1,13 @@
 """xprof's own converter, as the judge of what it can open."""
 
+import importlib.util
 import json
 import shutil
 import tempfile
 
 import pytest
+
+IS_INSTALLED = importlib.util.find_spec("xprof") is not None
 
 
 def convert(paths, tool):
@@ -26,3 +29,7 @@ def steps(path):
     tables = convert([path], "input_pipeline_analyzer")
     graphs = (t for t in tables if any(column["id"] == "stepnum" for column in t.get("cols", ())))
     return rows(next(graphs))
+
+
+def step_numbers(path):
+    return [int(row["stepnum"].split()[-1]) for row in steps(path)]

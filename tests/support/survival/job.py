@@ -1,0 +1,127 @@
+"""The job's side: python -m support.survival.job DOOR SCENARIO..."""
+
+import contextlib
+import functools
+import importlib
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+
+import tpuprof_hooks
+from tpuprof_hooks.recording.jax_backend import JaxBackend
+from tpuprof_hooks.recording.tensorflow_backend import TensorFlowBackend
+
+from support.processes import eventually
+from support.survival.scenario import WINDOWS, announce, scenarios
+
+
+class Job:
+    """Trains for 16 steps, and checks that the loss is what it is without a profiler."""
+
+    framework = "jax"
+
+    def __init__(self):
+        self.profiler = None
+        self._losses = {}
+
+    def train(self, at=None, shape=None, **options):
+        """`at` has a function to call in some steps, and `shape` the door's own settings."""
+        shape = shape or {}
+        if str(shape) not in self._losses:
+            self._losses[str(shape)] = self._train(None, {}, **shape)
+        self.profiler = self._make(**{"steps": WINDOWS, "quiet": True} | options)
+        assert self._train(self.profiler, at or {}, **shape) == self._losses[str(shape)]
+        return self.profiler.captures
+
+    @property
+    def backend(self):
+        return JaxBackend if self.framework == "jax" else TensorFlowBackend
+
+    def their_profiler(self):
+        """Functions that start and stop the framework's own."""
+        public = importlib.import_module(self.framework).profiler
+        if self.framework == "jax":
+            return lambda: public.start_trace("theirs"), public.stop_trace
+        return lambda: public.experimental.start("theirs"), public.experimental.stop
+
+    def settle(self):
+        eventually(lambda: not self.profiler._run._is_capturing())
+
+    def worker(self):
+        """The analysing process, once there is one."""
+        worker = self.profiler._run._delivery._publisher.worker
+        return eventually(lambda: worker._process)
+
+    def start_rpc(self):
+        """A remote capture that is still in flight when this returns."""
+        from support.rpc import profile
+
+        def call():
+            with contextlib.suppress(Exception):
+                profile(self.profiler.address, duration_ms=200_000, timeout=300)
+
+        self.settle()
+        threading.Thread(target=call, daemon=True).start()
+        eventually(lambda: self.profiler._run._director.is_recording)
+
+
+class Loop(Job):
+    _make = staticmethod(tpuprof_hooks.capture)
+
+    def _train(self, profiler, at, numbers=range(16)):
+        from support.training import initial, train_step
+
+        weights = initial()
+        with profiler or contextlib.nullcontext():
+            for number in numbers:
+                with profiler.step(number) if profiler else contextlib.nullcontext():
+                    at.get(number, int)()
+                    weights = train_step(weights)
+        return float(np.asarray(weights).sum())
+
+
+class Fit(Job):
+    """Two epochs, so that the first window crosses from one into the next."""
+
+    def __init__(self):
+        super().__init__()
+        self.keras = importlib.import_module("keras")
+        self.framework = self.keras.backend.backend()
+        self._make = tpuprof_hooks.TPUProfileCallback
+        self.model = functools.cache(self._build)
+
+    def _build(self, per_call=1):
+        model = self.keras.Sequential([self.keras.Input((4,)), self.keras.layers.Dense(2)])
+        model.compile("sgd", "mse", steps_per_execution=per_call)
+        return model
+
+    def _train(self, profiler, at, per_call=1, batches=8, epochs=2, initial_epoch=0, others=()):
+        model = self.model(per_call)
+        model.set_weights([np.full_like(weights, 0.5) for weights in model.get_weights()])
+        if initial_epoch:
+            model.optimizer.iterations.assign(initial_epoch * batches)
+        numbers = iter(range(initial_epoch * batches, epochs * batches))
+
+        class Act(self.keras.callbacks.Callback):
+            def on_train_batch_begin(self, batch, logs=None):
+                at.get(next(numbers), int)()
+
+        callbacks = [*others, profiler, Act()] if profiler else []
+        data = np.linspace(0, 1, batches * 4).reshape(-1, 4), np.ones((batches, 2))
+        settings = {"shuffle": False, "initial_epoch": initial_epoch}
+        return model.fit(*data, 1, epochs, 0, callbacks, **settings).history["loss"]
+
+
+def main(door, *names):
+    job, known = {"loop": Loop, "fit": Fit}[door](), {s.name: s for s in scenarios(door)}
+    for name in names:
+        announce(name)
+        Path(name).mkdir()
+        with contextlib.chdir(name):
+            known[name].play(job)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,75 @@
+"""What a scenario expects, and the test's side of running it."""
+
+import importlib
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import tpuprof_hooks
+
+from support.processes import python
+
+WINDOWS = [(3, 8), (13, 14)]
+# The steps in each of them, and in the first when it is cut at step 6.
+FIRST, SECOND, CUT = [3, 4, 5, 6, 7, 8], [13, 14], [3, 4, 5]
+LOOP, FIT = ("loop",), ("fit",)
+_SCENARIOS = {}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    play: Callable
+    saved: list
+    warning: str | None
+    status: int | None
+    doors: tuple
+
+    @property
+    def name(self):
+        return self.play.__name__
+
+    def check(self, output):
+        lines = [line for line in output.splitlines() if line.startswith("tpuprof: ")]
+        # A scenario's own waiting is a stall, and is rightly reported as one.
+        warnings = [line for line in lines if not line.startswith("tpuprof: step ")]
+        assert len(warnings) == bool(self.warning), output
+        assert all(self.warning in warning for warning in warnings), output
+        assert saved_steps(self.name) == self.saved, output
+
+
+def expect(*saved, warning=None, status=None, doors=LOOP + FIT):
+    """The steps of each capture on disk, the one warning, and the exit status if the job ends."""
+
+    def add(play):
+        _SCENARIOS[play.__name__] = Scenario(play, sorted(saved), warning, status, doors)
+        return play
+
+    return add
+
+
+def scenarios(door):
+    for module in ("troubles", "endings", "reports"):
+        importlib.import_module(f"{__package__}.{module}")
+    return [scenario for scenario in _SCENARIOS.values() if door in scenario.doors]
+
+
+def saved_steps(folder="."):
+    """Reading them also shows that every file is whole."""
+    summaries = map(tpuprof_hooks.summarize, Path(folder).rglob("logs/**/*.xplane.pb"))
+    return sorted([step.number for step in summary.steps] for summary in summaries)
+
+
+def run(door, *chosen):
+    """Play scenarios in one process, and return each one's output. Only the last may end it."""
+    names = [scenario.name for scenario in chosen]
+    # Unbuffered streams would hide some failures.
+    done = python("-m", f"{__package__}.job", door, *names, check=False, PYTHONUNBUFFERED="")
+    assert done.returncode == (chosen[-1].status or 0), done.stderr[-6000:]
+    _, *parts = re.split(r"^=== (\w+)$", done.stderr, flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def announce(name):
+    print(f"\n=== {name}", file=sys.stderr, flush=True)

@@ -1,0 +1,5 @@
+"""Where the oldest supported frameworks behave differently."""
+
+from importlib.metadata import version
+
+KERAS_3_10 = version("keras").startswith("3.10.")
