@@ -1,10 +1,9 @@
 """What a training job's user sees from us: a few lines, and each warning once."""
 
-import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from tpuprof_hooks.signals import pass_on_if_signalled, suppress_failure, without_sigpipe
 from tpuprof_hooks.units import printable
@@ -37,15 +36,9 @@ class Console:
             self._warned.add(key)
             self.warn(message)
 
-    @contextlib.contextmanager
-    def guard(self, doing: str) -> Iterator[None]:
+    def guard(self, doing: str) -> "Guard":
         """Turn a failure of ours into one warning. `doing` completes "could not ..."."""
-        try:
-            yield
-        except Exception as error:
-            pass_on_if_signalled(error)
-            logger.debug("could not %s", doing, exc_info=True)
-            self.warn_once(doing, f"could not {doing} ({describe(error)}). Training goes on.")
+        return Guard(self, doing)
 
     def _write(self, lines: Iterable[str]) -> None:
         with suppress_failure():
@@ -55,6 +48,27 @@ class Console:
                 text = ("\r\x1b[K" if sys.stderr.isatty() else "\n") + text
             with without_sigpipe():
                 _write_unbuffered(text)
+
+
+class Guard:
+    """A class, and reusable, because one runs in every captured step."""
+
+    __slots__ = ("_console", "_doing")
+
+    def __init__(self, console: Console, doing: str) -> None:
+        self._console, self._doing = console, doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        pass_on_if_signalled(error)
+        logger.debug("could not %s", self._doing, exc_info=error)
+        message = f"could not {self._doing} ({describe(error)}). Training goes on."
+        self._console.warn_once(self._doing, message)
+        return True
 
 
 def _write_unbuffered(text: str) -> None:

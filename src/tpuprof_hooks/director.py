@@ -35,6 +35,8 @@ class Director:
         self._scheduled = 0
         self._recordings: list[Recording] = []
         self.recording: Recording | None = None
+        # The recording that the latest step was in, and the step at which that may change.
+        self._inside: tuple[Recording | None, float] = None, 0
         # `on_step` need not be called for steps before this one.
         self.quiet_until: float = -math.inf
 
@@ -61,11 +63,20 @@ class Director:
     def start_block(self) -> None:
         self._start_own(Plan("block", local_request(self._options)), "the block")
 
+    def mark_if_inside(self, number: int, count: int) -> bool:
+        """The cheap form of `on_step`, for steps that a recording simply goes on through."""
+        recording, until = self._inside
+        if number <= self._step or number + count > until or not recording or recording.is_over:
+            return False
+        self._step = number + count - 1
+        recording.marks.begin(number, count)
+        return True
+
     def on_step(self, number: int, count: int) -> None:
         """`count` steps from `number` on are about to run, as one call."""
         if self._closed:
             return
-        self._step = number + count - 1
+        self._step, self._inside = number + count - 1, (None, 0)
         if (recording := self.recording) and (window := recording.plan.window):
             reached = recording.marks.reached
             if number > window.last or (reached is not None and number <= reached):
@@ -78,6 +89,9 @@ class Director:
             if not len(recording.marks) and not recording.plan.window:
                 recording.fence()  # Only steps that begin with an empty queue can be told apart.
             recording.marks.begin(number, count)
+            window = recording.plan.window
+            last = window.last + 1 if window else math.inf
+            self._inside = recording, min(last, self._next.first if self._next else math.inf)
         elif recording:
             recording.marks.close_annotation()
         self._set_quiet()

@@ -54,6 +54,7 @@ class Run:
         self._paused_ns: int | None = None
         self._last_body_end = 0.0
         self.console = console = Console(options.quiet)
+        self._directing = console.guard("start or end a capture")
         self.progress = Progress()
         self.job = Job(
             console,
@@ -72,7 +73,7 @@ class Run:
             self._director = director = Director(options, self.job, delivery.submit)
             auto = AutoCapture(options, director, console) if options.on_slowdown else None
             self._watcher = Watcher(
-                self.job, self.progress, telemetry, auto, self._is_capturing, self._on_tick
+                self.job, self.progress, telemetry, auto, self._is_capturing, self._tidy_up
             )
             self._compiles = Compiles(self.job.stacks, self._on_compile)
             self._closing = Closing(
@@ -133,8 +134,7 @@ class Run:
         """The wait for this step's batch has just ended."""
         self.progress.input_s += seconds
         if recording := self._director.recording:
-            now = time.time_ns()
-            recording.add(HostEvent("input", now - int(seconds * 1e9), now))
+            recording.input_waits.append((time.time_ns(), seconds))
 
     def end_loop(self, count: int | None = None) -> None:
         """No step follows for now. If given, the last call really ran `count` steps."""
@@ -189,10 +189,12 @@ class Run:
 
     def _direct(self, number: int, count: int) -> bool:
         """The slow path of a step. Says whether a capture began or ended."""
-        director, began = self._director, monotonic()
-        before = director.recording
+        director = self._director
         self._last_body_end = 0.0
-        with self.console.guard("start or end a capture"):
+        before, began = director.recording, monotonic()
+        with self._directing:
+            if director.mark_if_inside(number, count):
+                return False
             if self.job.first_step is None:
                 self.job.first_step = number
             director.on_step(number, count)
@@ -213,7 +215,8 @@ class Run:
         if recording := self._director.recording:
             recording.add(event, own)
 
-    def _on_tick(self) -> None:
+    def _tidy_up(self) -> None:
+        """On the watcher's thread: end what the training thread has left behind."""
         with self.console.guard("watch the steps"):
             self._close_if_abandoned(wait=False)
             self._closing.follow_captures()

@@ -5,6 +5,7 @@ import shutil
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,11 +82,17 @@ class Recording:
         self._job = job
         self._deliver = deliver
         self._events: list[HostEvent] = []
+        # When each wait for a batch ended, and its seconds. Tuples are the cheapest to make.
+        self.input_waits: deque[tuple[int, float]] = deque(maxlen=_MOST_EVENTS)
         self._problems: list[str] = []
         self._sampler = Sampler(job.stacks)
         # Reentrant, because a signal handler may stop us while its thread is in here.
         self._lock = threading.RLock()
-        self._stop, self._stopped = threading.Event(), threading.Event()
+        self.is_over = False
+        # Released to wake the thread. Waiting on it costs a sample half as much as on an Event.
+        self._awake = threading.Lock()
+        self._awake.acquire()
+        self._stopped = threading.Event()
         self._end_ns = 0
         self._drained = self._ends_with_step = self._discard = False
         self._limit_s = plan.request.duration_ms / 1000 or job.max_duration_s
@@ -94,7 +101,7 @@ class Recording:
         self._has_started = False
         self._thread = threading.Thread(target=self._run, name="tpuprof-recording", daemon=True)
         undo = contextlib.ExitStack()
-        undo.callback(self._stop.set)
+        undo.callback(setattr, self, "is_over", True)
         try:
             self._thread.start()
             self._start(undo)
@@ -134,10 +141,6 @@ class Recording:
                 device = levels.device if isinstance(backend, JaxBackend) else 0
                 with self._job.console.guard(f"record {backend.name} too"):
                     backend.start(Levels(levels.host, device, 0), folder)
-
-    @property
-    def is_over(self) -> bool:
-        return self._stop.is_set()
 
     def fence(self, limit_s: float | None = None) -> bool:
         """Wait until the device has done all that is queued, and say whether it has."""
@@ -190,7 +193,8 @@ class Recording:
             self._drained, self._ends_with_step, self._discard = drained, ends_with_step, discard
             self._problems.extend(filter(None, [problem]))
             CONTROLLER.stopping()
-            self._stop.set()
+            self.is_over = True
+            self._awake.release()
 
     def join(self, timeout_s: float) -> bool:
         """Wait until the files are handed over, and say whether they are."""
@@ -219,7 +223,8 @@ class Recording:
         try:
             with console.guard("sample the training thread"):
                 self._sample()
-            self._stop.wait(self._remaining_s())
+            if not self.is_over:
+                self._awake.acquire(timeout=max(self._remaining_s(), 0))
             self._stop_at_limit()
             for backend in self._backends:
                 with console.guard(f"stop {backend.name}'s profiler"):
@@ -252,7 +257,7 @@ class Recording:
         try:
             while (left := self._remaining_s()) > 0:
                 delay_s = self._sampler.next_delay_s(len(self.marks), self._limit_s - left)
-                if self._stop.wait(min(delay_s, left)):
+                if self._awake.acquire(timeout=min(delay_s, left)):
                     break
                 self._sampler.sample(self._job.thread_id, inputs_unseen)
         finally:
@@ -271,6 +276,11 @@ class Recording:
         collected_ns = time.time_ns()
         framework = frameworks.running(job.framework) or self._backends[0].name
         main = next((b for b in self._backends if b.name == framework), self._backends[0])
+        waits = [
+            HostEvent("input", end_ns - int(seconds * 1e9), end_ns)
+            for end_ns, seconds in self.input_waits.copy()
+            if end_ns <= self._end_ns
+        ]
         observations = Observations(
             self._start_ns,
             self._end_ns,
@@ -281,7 +291,7 @@ class Recording:
             ends_with_step=self._ends_with_step,
             first_step=job.first_step,
             steps=self.marks.result(self._end_ns),
-            events=(*self._events, *job.collections.between(self._start_ns, self._end_ns)),
+            events=(*self._events, *waits, *job.collections.between(self._start_ns, self._end_ns)),
             samples=self._sampler.result(),
             hints=job.hints,
             devices=main.devices(),

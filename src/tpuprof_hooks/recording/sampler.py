@@ -9,9 +9,12 @@ from tpuprof_hooks.recording.backend import QUEUE_DEPTH
 from tpuprof_hooks.recording.stacks import StackReader, other_threads
 from tpuprof_hooks.summary import Source
 
-PERIOD_S = 0.002
-# The period grows by PERIOD_S with each so many samples, which bounds a long capture's size.
+# The period is a hundredth of the time so far, within these limits. At the longest, the shortest
+# stall that can be a finding by itself still gets a sample.
+_SHORTEST_S, _LONGEST_S = 0.002, 0.01
+# It grows by _SHORTEST_S with each so many samples, which bounds a long capture's size.
 _SAMPLES_PER_PERIOD = 2500
+_QUICK_STEP_S = 0.004
 # This many steps can begin at once, however long they take.
 _QUEUED_STEPS = QUEUE_DEPTH + 8
 
@@ -29,11 +32,12 @@ class Sampler:
     def next_delay_s(self, steps: int, seconds: float) -> float:
         """Jittered, so that the samples do not fall into step with the loop.
 
-        `steps` have begun in the `seconds` so far. Very quick ones feel each sample most, and
-        only a stall of several periods would be a finding in them.
+        `steps` have begun in the `seconds` so far. Quick ones feel each sample most, and there
+        are soon enough of them to show what every step does.
         """
-        quick = steps > max(_QUEUED_STEPS, seconds / PERIOD_S)
-        period = PERIOD_S * (1 + 2 * quick + len(self._times_ns) // _SAMPLES_PER_PERIOD)
+        quick = steps > max(_QUEUED_STEPS, seconds / _QUICK_STEP_S)
+        period = _LONGEST_S if quick else min(max(seconds / 100, _SHORTEST_S), _LONGEST_S)
+        period += _SHORTEST_S * (len(self._times_ns) // _SAMPLES_PER_PERIOD)
         return period * (0.5 + self._random.random())
 
     def sample(self, thread_id: int, inputs_unseen: bool) -> None:

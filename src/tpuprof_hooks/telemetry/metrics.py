@@ -1,6 +1,5 @@
 """Our metrics. None carries a step number, an op name or a capture's id."""
 
-import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,13 +8,15 @@ from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from tpuprof_hooks.observations import DeviceInfo
 from tpuprof_hooks.summary import Summary
+from tpuprof_hooks.telemetry.bulk import record_all
 from tpuprof_hooks.version import __version__
 
 SCOPE = "tpuprof_hooks"
 # From 0.1 ms to 100 s, eight to a decade: a slowdown of 1.3 times moves a quantile by a bucket.
 _BUCKETS = [float(f"{10 ** (index / 8):.3g}") for index in range(-32, 17)]
 
-_Levels = dict[tuple[tuple[str, Any], ...], Callable[[], float]]
+_Read = Callable[[], float | None]
+_Levels = dict[tuple[tuple[str, Any], ...], _Read]
 
 
 class _Instruments:
@@ -53,7 +54,11 @@ class _Instruments:
 
 
 def _observer(levels: _Levels) -> Callable[[CallbackOptions], Iterable[Observation]]:
-    return lambda _: [Observation(read(), dict(key)) for key, read in list(levels.items())]
+    return lambda _: [
+        Observation(value, dict(key))
+        for key, read in list(levels.items())
+        if (value := read()) is not None
+    ]
 
 
 _INSTRUMENTS: weakref.WeakKeyDictionary[MeterProvider, _Instruments] = weakref.WeakKeyDictionary()
@@ -68,14 +73,11 @@ class Metrics:
         # A counter that appears at its first event shows no increase for it.
         self._add("recompiles", 0)
 
-    def steps(self, times: Iterable[tuple[float, int]]) -> None:
-        record = self._instruments.step_duration.record
-        for seconds, count in times:
-            for _ in range(count):
-                record(seconds, self._attributes)
+    def steps(self, times: Sequence[float]) -> None:
+        record_all(self._instruments.step_duration, times, self._attributes)
 
-    def step_age(self, began: float | None) -> None:
-        self._set("step.age", None if began is None else lambda: time.monotonic() - began)
+    def step_age(self, read: _Read | None) -> None:
+        self._set("step.age", read)
 
     def host_time(self, input_s: float | None, gc_s: float) -> None:
         if input_s is not None:
@@ -115,9 +117,7 @@ class Metrics:
     def _set_for(self, name: str, device: str, value: float | None) -> None:
         self._set(name, None if value is None else lambda: value, {"tpuprof.device": device})
 
-    def _set(
-        self, name: str, read: Callable[[], float] | None, more: Mapping[str, str] | None = None
-    ) -> None:
+    def _set(self, name: str, read: _Read | None, more: Mapping[str, str] | None = None) -> None:
         key, levels = (*self._attributes.items(), *(more or {}).items()), self._instruments.levels
         if read is None:
             levels[name].pop(key, None)

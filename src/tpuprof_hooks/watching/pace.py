@@ -40,6 +40,9 @@ class Pace:
         """`waited` says that the host was seen waiting for the device in this step."""
         usual, quick = self.usual_s, self._quick
         self._since_wait = 0 if waited else self._since_wait + 1
+        if not quick and _QUICK * usual <= seconds <= _LONG * usual:  # Nearly every step.
+            self.usual_s += (seconds - usual) * _SMOOTHING
+            return [seconds]
         count = len(quick) + 1
         owed = count * usual - sum(quick) - seconds
         if seconds < _QUICK * usual:

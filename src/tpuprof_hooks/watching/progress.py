@@ -1,5 +1,6 @@
 """Where training is. The training thread writes it without a lock, and the watcher reads it."""
 
+import time
 from collections import deque
 
 # Its first step's number, its count of steps, and when it began by time.monotonic().
@@ -12,7 +13,7 @@ class Progress:
     def __init__(self) -> None:
         self.current: Call | None = None
         # Each call with its end, and whether a capture began or ended with it. The watcher
-        # empties this twenty times a second.
+        # empties this several times a second.
         self.finished: deque[tuple[Call, float, bool]] = deque(maxlen=1 << 16)
         # False between two `with profiler.step()` blocks.
         self.in_step = True
@@ -28,3 +29,8 @@ class Progress:
         """The latest step that has begun."""
         call = self.current
         return call[0] + call[1] - 1 if call else self.reached
+
+    def age_s(self) -> float | None:
+        """How long the current call has been running."""
+        call = self.current
+        return time.monotonic() - call[2] if call else None

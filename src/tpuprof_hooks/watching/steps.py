@@ -66,7 +66,7 @@ class StepJudge:
         self.pace: Pace | None = None
         self._first: list[Finished] = []
         self._unsettled: deque[Finished] = deque()
-        self._times: list[tuple[float, int]] = []
+        self._times: list[float] = []
 
     def add(self, call: Finished) -> None:
         self.calls += 1
@@ -148,12 +148,12 @@ class StepJudge:
         """A call whose time says nothing about the pace."""
         if self.pace:
             self._settle(self.pace.interrupt())
-        self._times.append(((call.end - call.start) / call.count, call.count))
+        self._times += [(call.end - call.start) / call.count] * call.count
 
     def _settle(self, times: list[float]) -> None:
         for seconds in times:
             call = self._unsettled.popleft()
-            self._times.append((seconds, call.count))
+            self._times += [seconds] * call.count
             if self._auto and call.steady and not call.at_edge:
                 self._feed(self._auto, seconds, call)
 

@@ -17,6 +17,8 @@ from tpuprof_hooks.watching.progress import Call, Progress
 from tpuprof_hooks.watching.steps import Evidence, Finished, StepJudge
 
 _TICK_S, _QUICK_TICK_S = 0.05, 0.004
+# Steps are judged in batches: waking up with cold caches costs as much as judging dozens.
+_BATCH_S = 0.25
 _OVERDUE_S, _OVERDUE_TICK_S = 0.03, 0.02
 _MEMORY_EVERY_S = 5.0
 _MOST_PLACES = 64
@@ -34,14 +36,14 @@ class Watcher:
         telemetry: Telemetry,
         auto: AutoCapture | None,
         is_disturbed: Callable[[], bool],
-        on_tick: Callable[[], None],
+        on_batch: Callable[[], None],
     ) -> None:
         self._job = job
         self._progress = progress
         self._telemetry = telemetry
         self._quick = auto is not None
         self._is_disturbed = is_disturbed
-        self._on_tick = on_tick
+        self._on_batch = on_batch
         self._incidents = Incidents(job.console, telemetry)
         self._judge = StepJudge(self._incidents, telemetry, auto, self._collecting_s)
         self._events: deque[tuple[Call | None, HostEvent]] = deque(maxlen=4096)
@@ -49,8 +51,10 @@ class Watcher:
         self._evidence: dict[float, Evidence] = {}
         self._hung: Call | None = None
         self._was_disturbed = False
-        self._ticked = self._memory_read = time.monotonic()
+        self._ticked = self._caught_up = self._memory_read = time.monotonic()
         self._input_s = self._gc_s = 0.0
+        # Where the wait for input is not timed, each look stands for the time since the last.
+        self._sampled_input_s: float | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tpuprof-watcher", daemon=True)
         self.state = "waiting"
@@ -72,46 +76,52 @@ class Watcher:
         self._events.append((self._progress.current, event))
 
     def _run(self) -> None:
-        delay = _QUICK_TICK_S
+        delay, guard = _QUICK_TICK_S, self._job.console.guard("watch the steps")
         while not self._stop.wait(delay):
             delay = _TICK_S
-            with self._job.console.guard("watch the steps"):
+            with guard:
                 delay = self._tick()
-            self._on_tick()
-        with self._job.console.guard("watch the steps"):
+        with guard:
             self._take_finished()
             self._judge.finish()
-            self._judge.publish()
-            self._measure(None, 0.0)
-            self._telemetry.measure(lambda metrics: metrics.step_age(None))
+            self._publish()
 
     def _tick(self) -> float:
         """Look once, and return when to look again."""
-        self._take_finished()
-        self._judge.publish()
-        now = time.monotonic()
+        now, call = time.monotonic(), self._progress.current
         since, self._ticked = now - self._ticked, now
-        call = self._progress.current
-        usual = (self.step_time_s or 0.0) * (call[1] if call else 1)
-        overdue = call is not None and now - call[2] > max(_OVERDUE_S, 1.5 * usual)
+        due = now - self._caught_up >= _BATCH_S or not self._judge.calls
+        if due or self._quick or self._events or self._evidence or self._is_overdue(call, now):
+            self._take_finished()
+            now, call = time.monotonic(), self._progress.current
+        usual, overdue = self._usual_s(call), self._is_overdue(call, now)
         estimates_input = self._telemetry.has_metrics and not self._progress.times_input
-        place = None
         if call and (overdue or estimates_input):
             frame = other_threads().get(self._job.thread_id)
             if frame and call is self._progress.current:
                 place = self._job.stacks.place(frame)
+                if place.activity == "input":
+                    self._sampled_input_s = (self._sampled_input_s or 0.0) + since
                 if overdue:
                     self._note_overdue(call, frame, place, now - call[2], usual)
+            del frame
         if call is None:
             self._check_pause(now)
         self.state = self._state(call, now, usual)
-        self._measure(place, since)
-        if self._telemetry.has_metrics:
-            self._telemetry.measure(lambda metrics: metrics.step_age(call and call[2]))
+        if due:
+            self._caught_up = now
+            self._on_batch()
+            self._publish()
         if overdue and call and now - call[2] < 2 + usual:
             return _OVERDUE_TICK_S
         # To start within 30 steps of a slowdown, look every few steps.
         return min(max(3 * usual, _QUICK_TICK_S), _TICK_S) if self._quick and call else _TICK_S
+
+    def _usual_s(self, call: Call | None) -> float:
+        return (self.step_time_s or 0.0) * (call[1] if call else 1)
+
+    def _is_overdue(self, call: Call | None, now: float) -> bool:
+        return call is not None and now - call[2] > max(_OVERDUE_S, 1.5 * self._usual_s(call))
 
     def _take_finished(self) -> None:
         finished = self._progress.finished
@@ -177,18 +187,20 @@ class Watcher:
         late = self._judge.pace is not None and now - call[2] > 1 + 3 * usual_s
         return ("stalled" if self._progress.in_step else "idle") if late else "training"
 
-    def _measure(self, place: Place | None, since_s: float) -> None:
+    def _publish(self) -> None:
+        self._judge.publish()
         total_s = self._job.collections.total_s()
         gc_s, self._gc_s = total_s - self._gc_s, total_s
         if not self._telemetry.has_metrics:
             return
         progress = self._progress
-        # Where the wait for input is not timed, each look stands for the time since the last.
-        input_s = since_s if place and place.activity == "input" else None
+        input_s, self._sampled_input_s = self._sampled_input_s, None
         if progress.times_input:
             total = progress.input_s
             input_s, self._input_s = total - self._input_s, total
         self._telemetry.measure(lambda metrics: metrics.host_time(input_s, gc_s))
+        age = None if self._stop.is_set() else progress.age_s
+        self._telemetry.measure(lambda metrics: metrics.step_age(age))
         if self._stop.is_set() or self._ticked - self._memory_read >= _MEMORY_EVERY_S:
             self._memory_read = self._ticked
             devices = frameworks.local_devices(self._job.framework)
