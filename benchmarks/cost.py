@@ -4,13 +4,15 @@ import contextlib
 import functools
 import gc
 import importlib.util
+import itertools
 import os
 import socket
 import statistics
+import subprocess
 import sys
 import tempfile
-import threading
 import time
+from collections import deque
 from pathlib import Path
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -24,8 +26,20 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 import tpuprof_hooks
 
 from measure import interleaved, report, report_absolute, whole_process
+from workloads import (
+    bare_profiler,
+    clock,
+    many_ops,
+    matmul_step,
+    python_step,
+    steps,
+    steps_for,
+    waiting_step,
+    weights_for,
+)
 
-clock = time.perf_counter
+HERE = Path(__file__).resolve().parent
+SUMMARIZE = (sys.executable, "-m", "tpuprof_hooks", "summarize")
 ROWS = {}
 XPROF = """
 import sys
@@ -48,67 +62,58 @@ def metrics():
     return MeterProvider([InMemoryMetricReader()], shutdown_on_exit=False)
 
 
-@jax.jit
-def matmul_step(weights):
-    return jnp.tanh(weights @ weights)
-
-
-@functools.cache
-def weights_for(seconds):
-    """Weights for which a step takes about that long on this device."""
-    size = 64
-    while True:
-        weights = matmul_step(jnp.eye(size)).block_until_ready()
-        if min(steps(range(20), weights) for _ in range(3)) >= seconds:
-            return weights
-        size = int(size * 1.1) // 8 * 8 + 8
-
-
-def steps(numbers, weights, step=matmul_step):
-    """Seconds per step. The clock starts inside the first step, after any window has opened."""
-    count = 0
-    for count, _ in enumerate(numbers, 1):
-        if count == 1:
-            began = clock()
-        weights = step(weights)
-    weights.block_until_ready()
-    return (clock() - began) / count
-
-
 @contextlib.contextmanager
-def bare_profiler():
-    from jaxlib._profiler import ProfilerSession
-
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level, options.host_tracer_level = 0, 2
-    session, recorded = ProfilerSession(options), []
-    yield recorded
-    recorded.append(session.stop())
+def silent_collector():
+    """Variables that name a collector which takes connections and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        yield {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
 
 
 @row
 def between_captures():
-    weights = weights_for(0.001)
-    with profiler(meter_provider=metrics()) as job:
+    def timed(numbers, weights, step):
+        """After any pause, steps are slower for a while, with or without us."""
+        steps(itertools.islice(numbers, 100), weights, step)
+        return steps(itertools.islice(numbers, 300), weights, step)
 
-        def thread_time(numbers):
+    def watched(*work):
+        with profiler(meter_provider=metrics()) as job:
+            return timed(job.iterate(itertools.count()), *work)
+
+    for what, step in (("running ahead", matmul_step), ("waited for", waiting_step)):
+        work = weights_for(0.001, step), step
+        plain = functools.partial(timed, itertools.count(), *work)
+        results = interleaved(functools.partial(watched, *work), plain, 201)
+        report(f"1 ms JAX step, {what}: watched / no hook", *results, 1.02)
+
+
+@row
+def training_thread():
+    import keras
+
+    def microseconds(loop):
+        def once():
             began = time.thread_time()
-            for _ in numbers:
-                pass
+            loop(range(20_000))
             return (time.thread_time() - began) / 20_000 * 1e6
 
-        own = statistics.median(thread_time(job.iterate(range(20_000))) for _ in range(5))
+        return statistics.median(once() for _ in range(9))
 
-    def watched():
-        with profiler(meter_provider=metrics()) as job:
-            return steps(job.iterate(range(500)), weights)
+    def with_step(numbers):
+        for _ in numbers:
+            with job.step():
+                pass
 
-    report(
-        "1 ms JAX step, watched / no hook",
-        *interleaved(watched, lambda: steps(range(500), weights), 41),
-        1.02,
-    )
-    report_absolute("the same, on the training thread", own, "µs", 3)
+    with profiler(meter_provider=metrics()) as job:
+        iterate = microseconds(lambda numbers: deque(job.iterate(numbers), 0))
+        report_absolute("on the training thread: iterate", iterate, "µs", 3)
+        report_absolute("on the training thread: step", microseconds(with_step), "µs", 3)
+    callback = tpuprof_hooks.TPUProfileCallback(meter_provider=metrics())
+    callback.set_model(keras.Sequential())
+    callback.on_train_begin()
+    hook = microseconds(lambda numbers: deque(map(callback.on_train_batch_begin, numbers), 0))
+    callback.on_train_end()
+    report_absolute("on the training thread: the Keras hook", hook, "µs", 3)
 
 
 @row
@@ -152,7 +157,7 @@ def keras_between_captures():
         fit, lambda: [tpuprof_hooks.TPUProfileCallback(meter_provider=metrics())]
     )
     report(
-        "Keras-on-JAX step, our callback / none", *interleaved(ours, lambda: fit(list), 31), 1.02
+        "Keras-on-JAX step, our callback / none", *interleaved(ours, lambda: fit(list), 51), 1.02
     )
     if importlib.util.find_spec("tensorboard"):
         board = functools.partial(
@@ -160,73 +165,57 @@ def keras_between_captures():
         )
         report(
             "the same, TensorBoard's callback / none",
-            *interleaved(board, lambda: fit(list), 5),
+            *interleaved(board, lambda: fit(list), 9),
             None,
         )
 
 
 @row
 def inside_a_window():
-    weights, count = weights_for(0.001), 300
+    def timed(numbers, count, weights, step):
+        """The window's first steps are in it, and the fences at its edges are not."""
+        steps(itertools.islice(numbers, 30), weights, step)
+        return steps(itertools.islice(numbers, count), weights, step)
 
-    def ours():
-        with profiler(steps=(0, count - 1)) as job:
-            return steps(job.iterate(range(count)), weights)
+    def ours(count, *work):
+        with profiler(steps=(30, 30 + count)) as job:
+            seconds = timed(numbers := job.iterate(range(31 + count)), count, *work)
+            deque(numbers, 0)
+            return seconds
 
-    def bare():
-        with bare_profiler():
-            return steps(range(count), weights)
+    def under(make_profiler, count, weights, step):
+        steps(range(30), weights, step)
+        with make_profiler():
+            return steps(range(count), weights, step)
 
-    def defaults():
-        with jax.profiler.trace("plain"):
-            return steps(range(count), weights)
-
-    report("step in a window / bare native profiler", *interleaved(ours, bare, 31), 1.05)
-    report("the same, jax.profiler.trace / bare", *interleaved(defaults, bare, 7), None)
-
-
-@jax.jit
-def many_ops(values):
-    """About 150 small ops that XLA cannot fuse."""
-    for _ in range(50):
-        values = jnp.sort(jnp.tanh(values @ values), axis=0)
-    return values
-
-
-def record_events(wanted, kinds=""):
-    """A real capture with about that many events, or op events, and its number of steps."""
-    from tpuprof_hooks.analysis.xspace import Space, parse_xspace
-
-    values = many_ops(jnp.eye(8)).block_until_ready()
-
-    def record(count):
-        with bare_profiler() as recorded:
-            for number in range(count):
-                with jax.profiler.StepTraceAnnotation("train", step_num=number):
-                    many_ops(values).block_until_ready()
-        return recorded[0]
-
-    tables = [plane.events(["hlo_op"]) for plane in Space(parse_xspace(record(10))).planes]
-    count = round(10 * wanted / sum(t.has("hlo_op").sum() if kinds else len(t) for t in tables))
-    return record(count), count
+    for what, count, seconds, step in (
+        ("200 steps of 1 ms, running ahead", 200, 0.001, matmul_step),
+        ("200 steps of 1 ms, with Python code", 200, 0.001, python_step),
+        ("10 steps of 10 ms, with Python code", 10, 0.01, python_step),
+    ):
+        work = count, weights_for(seconds, step), step
+        bare = functools.partial(under, bare_profiler, *work)
+        defaults = functools.partial(under, lambda: jax.profiler.trace("plain"), *work)
+        results = interleaved(functools.partial(ours, *work), bare, 101)
+        report(f"{what}: in a window / bare native profiler", *results, 1.05)
+        report("the same, jax.profiler.trace / bare", *interleaved(defaults, bare, 5), None)
 
 
 @row
 def closing_pause():
-    _, count = record_events(100_000)
-    values = jnp.eye(8)
+    count, values = steps_for(100_000), jnp.eye(8)
 
     def ours():
+        """The step that closes the window, and the longest until the native stop has ended."""
         with profiler(steps=(0, count - 1)) as job:
-            gaps, last = [], clock()
-            # The pause is the longest gap between steps from the close until the native stop ends.
-            for number in job.iterate(range(10**9)):
-                gaps.append(clock() - last)
+            ends = []
+            for number in job.iterate(itertools.count()):
                 many_ops(values).block_until_ready()
+                ends.append(clock())
                 if number > count and not job._run._director.is_busy:
-                    return gaps[count] + max(gaps[count + 1 :])
-                last = clock()
-        return None
+                    break
+        times = np.diff(ends)
+        return times[count - 1] + times[count:].max() - 2 * np.median(times)
 
     def theirs():
         jax.profiler.start_trace("plain")
@@ -236,12 +225,12 @@ def closing_pause():
         jax.profiler.stop_trace()
         return clock() - began
 
-    report("pause at a window's close / stop_trace", *interleaved(ours, theirs, 7), 0.05)
+    report("pause at a window's close / stop_trace", *interleaved(ours, theirs, 15), 0.05)
 
 
 @row
 def during_analysis():
-    _, count = record_events(400_000)
+    count = steps_for(400_000)
     weights, values = weights_for(0.001), jnp.eye(8)
 
     def ours():
@@ -253,31 +242,38 @@ def during_analysis():
 
     report(
         "step during analysis / undisturbed",
-        *interleaved(ours, lambda: steps(range(1000), weights), 7),
+        *interleaved(ours, lambda: steps(range(1000), weights), 11),
         1.3,
     )
 
 
+@functools.cache
+def capture_of(op_events):
+    """Recorded in a process of its own: 10M op events take the native profiler gigabytes."""
+    path, count = Path(f"{op_events}.xplane.pb"), steps_for(op_events, only_ops=True)
+    code = f"import workloads; open({str(path)!r}, 'wb').write(workloads.record({count}))"
+    whole_process(sys.executable, "-c", code, PYTHONPATH=str(HERE))
+    return path
+
+
+def compare_processes(what, ours, theirs, rounds, target):
+    results = interleaved(lambda: whole_process(*ours), lambda: whole_process(*theirs), rounds)
+    for index, unit in enumerate(("s", "MB")):
+        report(what, *([result[index] for result in side] for side in results), target, unit)
+
+
 @row
 def summarize():
-    def ours(name):
-        return whole_process(sys.executable, "-m", "tpuprof_hooks", "summarize", name)
+    ours, theirs = (*SUMMARIZE, capture_of(10**6)), (sys.executable, "-c", XPROF, capture_of(10**6))
+    compare_processes("summarize 1M op events / xprof", ours, theirs, 3, 0.5)
 
-    for name, wanted in (("1M", 10**6), ("100k", 10**5)):
-        Path(name).mkdir()
-        Path(name, "host.xplane.pb").write_bytes(record_events(wanted, "ops")[0])
-    large = functools.partial(ours, "1M/host.xplane.pb")
-    peers = {
-        "summarize 1M op events / xprof": (
-            lambda: whole_process(sys.executable, "-c", XPROF, "1M/host.xplane.pb"),
-            0.5,
-        ),
-        "summarize 1M / 100k op events": (lambda: ours("100k/host.xplane.pb"), 11),
-    }
-    for what, (peer, target) in peers.items():
-        results = interleaved(large, peer, 2)
-        for index, unit in enumerate(("s", "MB")):
-            report(what, *([result[index] for result in side] for side in results), target, unit)
+
+@row
+def scaling():
+    large, small = ((*SUMMARIZE, capture_of(count)) for count in (10**7, 10**6))
+    found = sum(op.count for op in tpuprof_hooks.summarize(large[-1]).ops)
+    what = f"summarize {found / 1e6:.1f}M ({large[-1].stat().st_size / 1e9:.1f} GB) / 1M op events"
+    compare_processes(what, large, small, 3, 11)
 
 
 @row
@@ -297,39 +293,63 @@ def import_time():
 
 @row
 def dead_collector():
-    code = "import jax, tpuprof_hooks\nwith tpuprof_hooks.capture(): jax.numpy.ones(3) + 1"
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
-        run = functools.partial(whole_process, sys.executable, "-c", code)
-        slow, usual = interleaved(lambda: run(**endpoint)[0], lambda: run()[0], 3)
-    extra = statistics.median(slow) - statistics.median(usual)
-    report_absolute("longer exit with a silent collector", extra, "s", 3)
+    job = (
+        "import sys, jax.numpy as jnp, tpuprof_hooks, workloads as w\n"
+        f"weights = w.waiting_step(jnp.eye({len(weights_for(0.001))}))\n"
+        "with tpuprof_hooks.capture(steps=(1, 2)) as job:\n"
+        "    while not job.captures: w.steps(job.iterate(range(10)), weights)\n"
+        "    step_s, ended = w.steps(job.iterate(range(2000)), weights), w.clock()\n"
+        "print(step_s, ended)"
+    )
+
+    def run(**variables):
+        """The step's time, and that from the last step until the process is gone."""
+        env = os.environ | variables | {"PYTHONPATH": str(HERE)}
+        done = subprocess.run([sys.executable, "-c", job], env=env, capture_output=True, check=True)
+        step_s, ended = map(float, done.stdout.split())
+        return step_s, clock() - ended
+
+    with silent_collector() as variables:
+        # Exports are tried, and left hanging, while the steps are timed.
+        variables |= {"OTEL_METRIC_EXPORT_INTERVAL": "200", "OTEL_BSP_SCHEDULE_DELAY": "200"}
+        silent, none = (
+            np.transpose(side) for side in interleaved(lambda: run(**variables), run, 11)
+        )
+    report("1 ms step, silent collector / none", silent[0], none[0], None)
+    report_absolute("longer exit with a silent collector", np.median(silent[1] - none[1]), "s", 3)
 
 
 @row
 def endurance():
     def usage():
+        while job._run._is_capturing():
+            time.sleep(0.05)
         gc.collect()
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-        files = len(list(Path("/proc/self/fd").iterdir()))
-        return f"{resident / 1e6:.0f} MB, {threading.active_count()} threads, {files} files"
+        return resident / 1e6, *(len(os.listdir(f"/proc/self/{part}")) for part in ("task", "fd"))  # noqa: PTH208
 
     weights, readings = jnp.eye(4), []
     with profiler(steps=(10, 14), every_steps=5000, meter_provider=metrics()) as job:
         for number in job.iterate(range(1_000_000)):
             weights = matmul_step(weights)
-            if number in (99_999, 499_999, 999_999):
-                while job._run._is_capturing():
-                    time.sleep(0.05)
+            if number % 200_000 == 199_999:
                 readings.append(usage())
-    print(
-        f"| after 0.1M, 0.5M, 1M steps; {len(job.captures)} captures | {'; '.join(readings)} | | |"
-    )
+    what = f"after each 200,000 of 1M steps, with {len(job.captures)} captures"
+    for unit, values in zip(("MB", "threads", "files"), np.transpose(readings), strict=True):
+        print(f"| {what}: {unit} | {', '.join(f'{value:.0f}' for value in values)} | | flat |")
+
+
+def main(*names):
+    if len(names) == 1:
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            ROWS[names[0]]()
+        return
+    print(f"jax {jax.__version__}, {os.cpu_count()} cores\n")
+    print("| what | medians | ratio (95% interval) | target |\n|---|---|---|---|", flush=True)
+    # Each in a fresh process, so that none inherits another's memory or imports.
+    for name in names or ROWS:
+        subprocess.run([sys.executable, __file__, name], check=True)
 
 
 if __name__ == "__main__":
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n")
-    print("| what | medians | ratio | target |\n|---|---|---|---|", flush=True)
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for name in sys.argv[1:] or ROWS:
-            ROWS[name]()
+    main(*sys.argv[1:])

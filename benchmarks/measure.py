@@ -15,18 +15,29 @@ def interleaved(first, second, rounds):
     return results[first], results[second]
 
 
+def ratios(ours, theirs):
+    return sorted(a / b for a, b in zip(ours, theirs, strict=True))
+
+
 def ratio(ours, theirs):
-    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+    return statistics.median(ratios(ours, theirs))
+
+
+def interval(values):
+    """A 95% interval for the median of sorted values. Of fewer than nine, it is their range."""
+    outside = max(int(len(values) / 2 - 0.98 * len(values) ** 0.5) - 1, 0)
+    return values[outside], values[-1 - outside]
 
 
 def report(what, ours, theirs, target, unit="ms"):
     scale = {"s": 1, "ms": 1e3, "MB": 1e-6}[unit]
     medians = " / ".join(f"{statistics.median(values) * scale:.4g}" for values in (ours, theirs))
-    value = ratio(ours, theirs)
+    value, (low, high) = ratio(ours, theirs), interval(ratios(ours, theirs))
     verdict = (
         "" if target is None else f"{'met' if value <= target else 'MISSED'}: at most {target}"
     )
-    print(f"| {what} | {medians} {unit} | {value:.3f} | {verdict} |", flush=True)
+    figure = f"{value:.4g} ({low:.4g} to {high:.4g})"
+    print(f"| {what} | {medians} {unit} | {figure} | {verdict} |", flush=True)
 
 
 def report_absolute(what, value, unit, target):

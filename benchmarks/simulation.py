@@ -79,9 +79,7 @@ class Watched:
         self.times, self.stalls, self.slowdowns = [], [], []
         self._now = self._queued_s = 0.0
         self._step = 0
-        metrics = SimpleNamespace(
-            steps=lambda times: self.times.extend(t for t, _ in times), stall=lambda *_: None
-        )
+        metrics = SimpleNamespace(steps=self.times.extend, stall=lambda *_: None)
         telemetry = SimpleNamespace(measure=lambda record: record(metrics))
         incidents = SimpleNamespace(
             stall=lambda step, start, end, lost, *_: self.stalls.append((step, lost))
