@@ -43,7 +43,7 @@ def test_fits_that_raise_in_a_forked_process_keep_their_captures_and_leave_no_ha
 
         def trial():
             from support.processes import eventually
-            from support.survival.failures import throw
+            from support.survival.sabotage import throw
             from support.survival.job import Fit
 
             job = Fit()

@@ -8,13 +8,13 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests" / "data"
-SHARED = ROOT.parent / "shared"
+SHARED = Path(os.environ.get("REFERENCE_FILES") or ROOT.parent / "shared").resolve()
 
 
 def shared_file(name):
-    """A reference file that is kept beside the checkout, not in it."""
+    """A reference file that is not ours to keep in the checkout. tests/data/README.md lists them."""
     if not (SHARED / name).exists():
-        pytest.skip(f"the reference file {name} is not beside this checkout")
+        pytest.skip(f"the reference file {name} is not in {SHARED}")
     return SHARED / name
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from tpuprof_hooks.delivery.worker_process import WorkerProcess
 
 from support.processes import eventually
-from support.survival.failures import once, slow_stop, throw
+from support.survival.sabotage import once, slow_stop, throw
 from support.survival.scenario import CUT, FIRST, LOOP, WINDOWS, expect
 
 STOPPED = "training stopped during a capture"

@@ -50,7 +50,7 @@ def expect(*saved, warning=None, status=None, doors=LOOP + FIT):
 
 
 def scenarios(door):
-    for module in ("troubles", "endings", "reports"):
+    for module in ("troubles", "endings", "pitfalls"):
         importlib.import_module(f"{__package__}.{module}")
     return [scenario for scenario in _SCENARIOS.values() if door in scenario.doors]
 

@@ -20,7 +20,7 @@ from tpuprof_hooks.delivery import publisher
 from tpuprof_hooks.delivery.worker_process import WorkerProcess
 
 from support.processes import eventually, started
-from support.survival.failures import NO_SPACE, moved, once, slow_stop, throw
+from support.survival.sabotage import NO_SPACE, moved, once, slow_stop, throw
 from support.survival.scenario import CUT, FIRST, FIT, LOOP, SECOND, WINDOWS, expect
 
 TENSORFLOW_PROFILER = "tensorflow.python.profiler.profiler_v2"

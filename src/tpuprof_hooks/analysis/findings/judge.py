@@ -1,4 +1,4 @@
-"""Decides whether lost time is worth a warning. Every threshold of that kind is here."""
+"""Decides whether lost time is worth a warning, by the thresholds that the rules share."""
 
 import numpy as np
 

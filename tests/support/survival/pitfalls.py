@@ -21,7 +21,7 @@ from tpuprof_hooks.observations import DeviceInfo
 from tpuprof_hooks.wire.xplane_pb2 import XSpace
 
 from support.rpc import profile, summary_of
-from support.survival.failures import once, throw
+from support.survival.sabotage import once, throw
 from support.survival.scenario import CUT, FIRST, FIT, LOOP, SECOND, expect
 
 
