@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from tpuprof_hooks.console import Console
+from tpuprof_hooks.signals import wait_until
 
 
 class Background:
@@ -14,7 +15,7 @@ class Background:
         self._doing = doing
         self._console = console
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._is_stopped = False
+        self._has_ended = False
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
@@ -25,16 +26,12 @@ class Background:
         """Wait for the jobs submitted so far, and say whether they are done."""
         if threading.current_thread() is self._thread:
             return False
-        if self._is_stopped:
-            self._thread.join(max(timeout_s, 0))
-            return not self._thread.is_alive()
-        done = threading.Event()
-        self.submit(done.set)
-        return done.wait(max(timeout_s, 0))
+        done: list[bool] = []
+        self.submit(lambda: done.append(True))
+        return wait_until(lambda: done or self._has_ended, timeout_s)
 
     def stop(self) -> None:
         """End the thread once its jobs are done."""
-        self._is_stopped = True
         self._jobs.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(0.05)
@@ -44,3 +41,4 @@ class Background:
             with self._console.guard(self._doing):
                 job()
             del job
+        self._has_ended = True

@@ -13,6 +13,7 @@ from tpuprof_hooks.console import Console
 from tpuprof_hooks.delivery.delivery import Delivery
 from tpuprof_hooks.director import Director
 from tpuprof_hooks.recording.preemption import TerminationGuard
+from tpuprof_hooks.signals import wait_until
 from tpuprof_hooks.telemetry.telemetry import Telemetry
 
 # What a SIGTERM is held up by at most, for the device and then for saving.
@@ -42,7 +43,7 @@ class Closing:
         self._timeout_s = timeout_s
         self._pid = os.getpid()
         self._begun = threading.Lock()
-        self._done = threading.Event()
+        self.is_done = False
         self._termination = TerminationGuard(self._on_termination)
         self._thread = Background("tpuprof-closing", console, "shut down")
         # What to stop once the captures are saved.
@@ -51,15 +52,12 @@ class Closing:
 
     @property
     def is_capturing(self) -> bool:
-        """Whether a capture is anywhere between its start and its files."""
+        """Whether a capture is anywhere between its start and the end of its on_capture."""
         return self._director.is_busy or self._delivery.is_busy
 
     def follow_captures(self) -> None:
         """Handle SIGTERM while a capture is in flight, and only then. From any thread."""
-        if self._termination.is_armed and not self.is_capturing:
-            self._termination.disarm()
-        elif self.is_capturing:
-            self._termination.arm()
+        self._termination.arm_if(lambda: self.is_capturing)
         if self._termination.is_armed:  # Only the training thread can remove the handler in full.
             self._director.call_at_next_step()
 
@@ -73,7 +71,7 @@ class Closing:
                     self._end(problem)
                 self._thread.submit(self._finish)
             if wait:
-                self._done.wait(self._timeout_s + _TAKING_APART_S)
+                wait_until(lambda: self.is_done, self._timeout_s + _TAKING_APART_S)
         except BaseException:
             self._thread.submit(self._finish)
             self._delivery.hurry()
@@ -83,7 +81,7 @@ class Closing:
                 self._termination.disarm()
 
     def _finish(self) -> None:
-        if self._done.is_set():
+        if self.is_done:
             return
         try:
             with self.parts:
@@ -94,7 +92,7 @@ class Closing:
             if not self._director.is_busy:
                 self._forget_exit()
             self._thread.stop()
-            self._done.set()
+            self.is_done = True
 
     def _save(self, timeout_s: float) -> None:
         deadline = monotonic() + timeout_s

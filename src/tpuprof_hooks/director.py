@@ -9,7 +9,7 @@ from tpuprof_hooks.options import Options
 from tpuprof_hooks.plan import BusyError, NotCapturedError, Plan, local_request
 from tpuprof_hooks.recording.recording import Job, Recorded, Recording
 from tpuprof_hooks.schedule import Window
-from tpuprof_hooks.signals import pass_on_if_signalled
+from tpuprof_hooks.signals import pass_on_if_signalled, wait_until
 from tpuprof_hooks.telemetry.context import ambient_span
 
 
@@ -47,7 +47,7 @@ class Director:
     @property
     def is_busy(self) -> bool:
         """Whether a recording is running or being stopped."""
-        return not all(recording.join(0) for recording in self._recordings)
+        return not all(recording.is_done for recording in self._recordings)
 
     @property
     def is_free(self) -> bool:
@@ -165,7 +165,7 @@ class Director:
 
     def join(self, timeout_s: float) -> bool:
         """Wait for the native profiler to stop, and say whether it has."""
-        return all(recording.join(timeout_s) for recording in self._recordings)
+        return wait_until(lambda: not self.is_busy, timeout_s)
 
     def _start_due_window(self, number: int) -> None:
         window = self._next
@@ -209,11 +209,12 @@ class Director:
         except Exception as error:
             plan.fail(error)
             pass_on_if_signalled(error)
-        with self._lock:
-            if self._waiting is plan:
-                self._waiting = None
-            else:  # Its caller left while we were at the fence.
-                self.cancel(plan, keep=False)
+        finally:
+            with self._lock:
+                if self._waiting is plan:
+                    self._waiting = None
+                else:  # Its caller left while we were at the fence.
+                    self.cancel(plan, keep=False)
 
     def _take_back(self, recording: Recording) -> None:
         """The window's first batch never came, so open it again at the next epoch."""
@@ -242,7 +243,7 @@ class Director:
         Recording(plan, self._job, self._deliver, self._adopt)
 
     def _adopt(self, recording: Recording) -> None:
-        self._recordings = [*(r for r in self._recordings if not r.join(0)), recording]
+        self._recordings = [*(r for r in self._recordings if not r.is_done), recording]
         self.recording = recording
 
     def _set_quiet(self) -> None:

@@ -5,8 +5,9 @@ import inspect
 import itertools
 import signal
 import threading
+import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -52,6 +53,18 @@ def without_sigpipe() -> Iterator[None]:
         raise
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def wait_until(is_done: Callable[[], object], timeout_s: float) -> bool:
+    """A wait that a signal cannot break.
+
+    A handler that raises can leave an Event's lock held for good, and it makes Thread.join take
+    a live thread for dead.
+    """
+    deadline = time.monotonic() + timeout_s
+    while not is_done() and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return bool(is_done())
 
 
 def _code_of(handler: Any) -> CodeType | None:

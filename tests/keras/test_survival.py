@@ -50,7 +50,7 @@ def test_fits_that_raise_in_a_forked_process_keep_their_captures_and_leave_no_ha
             try:
                 job.train({6: throw(KeyError())})
             except KeyError:
-                eventually(lambda: job.profiler._run._closing._done.is_set())
+                eventually(lambda: job.profiler._run._closing.is_done)
             job.train(steps=1)
             print(signal.getsignal(signal.SIGTERM))
             job.train({5: lambda: sys.exit(7)})

@@ -12,7 +12,7 @@ SHARED = Path(os.environ.get("REFERENCE_FILES") or ROOT.parent / "shared").resol
 
 
 def shared_file(name):
-    """A reference file that is not ours to keep in the checkout. tests/data/README.md lists them."""
+    """A file that is not ours to keep in the checkout. tests/data/README.md lists them."""
     if not (SHARED / name).exists():
         pytest.skip(f"the reference file {name} is not in {SHARED}")
     return SHARED / name

@@ -1,10 +1,8 @@
 """Queues finished recordings, and tells everyone who waits for each."""
 
-import functools
 import shutil
 import time
 from collections import deque
-from collections.abc import Callable
 
 from tpuprof_hooks.background import Background
 from tpuprof_hooks.console import Console, describe
@@ -39,12 +37,13 @@ class Delivery:
             else None
         )
         self._queued: deque[Recorded] = deque()
+        self._to_call: deque[Published] = deque()
         self._automatic: deque[Published] = deque()
         self._hurried = False
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._queued)
+        return bool(self._queued or self._to_call)
 
     def submit(self, recorded: Recorded) -> None:
         self._queued.append(recorded)
@@ -53,7 +52,7 @@ class Delivery:
     def wait(self, timeout_s: float) -> None:
         """Wait for the queue. When time is up, give up analysis and save what there is."""
         deadline = time.monotonic() + timeout_s
-        if self.is_busy and not self._thread.wait(timeout_s):
+        if self._queued and not self._thread.wait(timeout_s):
             self.hurry()
             if not self._thread.wait(_SAVE_S) and (waiting := list(self._queued)):
                 folders = ", ".join(str(recorded.folder) for recorded in waiting)
@@ -68,9 +67,9 @@ class Delivery:
         self._publisher.worker.kill()
 
     def close(self) -> None:
+        if self._calls:  # After any capture that is still being saved.
+            self._thread.submit(self._calls.stop)
         self._thread.stop()
-        if self._calls:
-            self._calls.stop()
 
     def _deliver_next(self) -> None:
         recorded = self._queued[0]
@@ -95,16 +94,25 @@ class Delivery:
         self._telemetry.capture(capture, plan, published.phases, published.outcome)
         if not plan.reply.done():
             plan.reply.set_result(published.reply)
-        if plan.trigger == "slowdown":
-            self._keep_within_budget(published)
-        if self._calls and (function := self._options.on_capture):
-            self._calls.submit(functools.partial(self._call, function, capture))
+        self._to_call.append(published)
+        if self._calls:
+            self._calls.submit(self._call_next)
+        else:
+            self._call_next()
 
-    def _call(self, function: Callable[[Capture], object], capture: Capture) -> None:
+    def _call_next(self) -> None:
+        """Old captures are removed here, where on_capture is done with them."""
+        published = self._to_call[0]
+        capture = published.reply.capture
         try:
-            function(capture)
+            if capture.summary.trigger == "slowdown":
+                self._keep_within_budget(published)
+            if self._options.on_capture:
+                self._options.on_capture(capture)
         except BaseException as error:  # A sys.exit() there would end only this thread.
             self._console.warn_once("on_capture", f"on_capture raised {describe(error)}")
+        finally:
+            self._to_call.popleft()
 
     def _keep_within_budget(self, latest: Published) -> None:
         """Remove the oldest automatic captures of this run, and never anything else."""

@@ -52,14 +52,16 @@ class TerminationGuard:
     def is_armed(self) -> bool:
         return self._handler is not None
 
-    def arm(self) -> None:
-        if not _on_main_thread():
-            return
+    def arm_if(self, is_wanted: Callable[[], bool]) -> None:
+        """Arm or disarm. It asks under the lock, so that no thread acts on an old answer."""
         with self._lock:
-            if self._handler and not self._handler.before:
+            wanted = is_wanted()
+            if self._handler and not (wanted and self._handler.before):
                 self.disarm()
+            if self.is_armed or not (wanted and _on_main_thread()):
+                return
             previous = _in_force(signal.getsignal(signal.SIGTERM))
-            if not self.is_armed and previous is not None and _is_python_s():
+            if previous is not None and _is_python_s():
                 self._handler = _Handler(self._save, previous)
                 signal.signal(signal.SIGTERM, self._handler)
 

@@ -22,6 +22,7 @@ from tpuprof_hooks.recording.jax_backend import JaxBackend
 from tpuprof_hooks.recording.marks import StepMarks
 from tpuprof_hooks.recording.sampler import Sampler
 from tpuprof_hooks.recording.stacks import StackReader
+from tpuprof_hooks.signals import wait_until
 from tpuprof_hooks.storage import temporary_folder
 
 # How long a start waits for the previous recording's stop.
@@ -92,23 +93,25 @@ class Recording:
         # Released to wake the thread. Waiting on it costs a sample half as much as on an Event.
         self._awake = threading.Lock()
         self._awake.acquire()
-        self._stopped = threading.Event()
         self._end_ns = 0
         self._drained = self._ends_with_step = self._discard = False
         self._limit_s = plan.request.duration_ms / 1000 or job.max_duration_s
-        # In place of Thread.join, which takes a thread for dead once it has been interrupted.
-        self._ready, self._done = threading.Event(), threading.Event()
-        self._has_started = False
-        self._thread = threading.Thread(target=self._run, name="tpuprof-recording", daemon=True)
+        self._has_started = self._has_stopped = False
+        # Its files have been handed over, or given up.
+        self.is_done = False
+        starting = threading.Lock()
+        self._thread = threading.Thread(
+            target=self._run, args=(starting,), name="tpuprof-recording", daemon=True
+        )
         undo = contextlib.ExitStack()
         undo.callback(setattr, self, "is_over", True)
         try:
-            self._thread.start()
-            self._start(undo)
-            adopt(self)
-            self._has_started = True
+            with starting:
+                self._thread.start()
+                self._start(undo)
+                adopt(self)
+                self._has_started = True
         finally:
-            self._ready.set()
             if not self._has_started:
                 undo.close()
 
@@ -196,10 +199,6 @@ class Recording:
             self.is_over = True
             self._awake.release()
 
-    def join(self, timeout_s: float) -> bool:
-        """Wait until the files are handed over, and say whether they are."""
-        return self._done.wait(max(timeout_s, 0))
-
     def _give_way(self) -> None:
         if threading.current_thread() is self._thread:
             return
@@ -207,15 +206,15 @@ class Recording:
             message = "another profiler started, so our capture ended early"
             self._job.console.warn_once("gave way", f"{message}. What it has is kept.")
             self.finish(f"{message.capitalize()}.")
-        self._stopped.wait(_GIVE_WAY_S)
+        wait_until(lambda: self._has_stopped, _GIVE_WAY_S)
 
-    def _run(self) -> None:
-        self._ready.wait()
+    def _run(self, starting: threading.Lock) -> None:
+        starting.acquire()
         try:
             if self._has_started:
                 self._record()
         finally:
-            self._done.set()
+            self.is_done = True
 
     def _record(self) -> None:
         console = self._job.console
@@ -238,7 +237,7 @@ class Recording:
         finally:
             self._tripwires.close()
             CONTROLLER.release(self)
-            self._stopped.set()
+            self._has_stopped = True
         if not self._discard:
             with console.guard("keep a capture"):
                 self._deliver(self._recorded(files))

@@ -5,7 +5,6 @@ import functools
 import hmac
 import os
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ from tpuprof_hooks.options import Options
 from tpuprof_hooks.rpc import contract, registry, standard
 from tpuprof_hooks.rpc.relay import Relay, listen
 from tpuprof_hooks.rpc.service import JobState, Service
+from tpuprof_hooks.signals import wait_until
 from tpuprof_hooks.wire.health_pb2 import HealthCheckRequest
 from tpuprof_hooks.wire.job_pb2 import StatusRequest
 from tpuprof_hooks.wire.reflection_pb2 import ServerReflectionRequest
@@ -113,9 +113,7 @@ class Server:
         server.start()
 
         def stop() -> None:
-            deadline = time.monotonic() + _LAST_REPLY_S
-            for thread in list(threads.running):
-                thread.join(max(deadline - time.monotonic(), 0))
+            wait_until(lambda: not threads.running, _LAST_REPLY_S)
             server.stop(None).wait(_LAST_REPLY_S)
 
         return port, stop

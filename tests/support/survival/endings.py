@@ -56,6 +56,19 @@ def sigterm(job):
     job.train({6: lambda: signal.raise_signal(signal.SIGTERM)})
 
 
+@expect(FIRST, status=-signal.SIGTERM, doors=LOOP)
+def sigterm_during_on_capture(job):
+    def upload(capture):
+        """The capture is back under its name only if this gets to its end."""
+        away = capture.path.rename("uploading")
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.5)
+        away.rename(capture.path)
+
+    job.train({10: lambda: time.sleep(60)}, on_capture=upload)
+
+
 @expect(status=99, doors=LOOP)
 def a_handler_that_raises_while_we_wait_for_the_device(job):
     def handler(number, frame):

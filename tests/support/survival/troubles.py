@@ -186,7 +186,25 @@ def on_capture_raises(job):
 
 @expect(FIRST, SECOND, warning="on_capture has not returned", doors=LOOP)
 def on_capture_blocks(job):
-    job.train({15: job.settle}, on_capture=lambda _: time.sleep(1000), close_timeout_secs=1)
+    at_the_end = {15: lambda: eventually(lambda: len(job.profiler.captures) == 2)}
+    job.train(at_the_end, on_capture=lambda _: time.sleep(1000), close_timeout_secs=1)
+
+
+@expect(FIRST, SECOND, doors=LOOP)
+def many_interrupts_while_a_capture_is_saved(job):
+    """They land anywhere in a step's bookkeeping, and must leave no lock held."""
+
+    def interrupt():
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for turn in range(2000):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + turn % 20))
+                for _ in range(1000):
+                    job.profiler._run.begin_steps(10)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+
+    slow_stop(job, 2)
+    job.train({10: interrupt})
 
 
 if importlib.util.find_spec("opentelemetry.exporter"):
