@@ -2,8 +2,9 @@ PYTHON ?= python3
 UV = .venv/bin/uv
 # Takes a Keras backend, an environment and paths. Many tests profile real jobs, which a second
 # test process can disturb, so one that fails is run once more on its own.
-pytest = KERAS_BACKEND=$(1) $(2)/bin/python -m pytest -q -n 2 --dist loadfile $(3) \
-  || KERAS_BACKEND=$(1) $(2)/bin/python -m pytest -q --last-failed $(3)
+pytest = KERAS_BACKEND=$(1) $(2)/bin/python -m pytest -q -o cache_dir=$(2)/pytest-cache
+run_tests = $(pytest) -n $(WORKERS) --dist loadfile $(3) || $(pytest) --last-failed $(3)
+WORKERS ?= 2
 EVERYTHING = -e '.[jax,keras,tensorflow,otlp,xprof]' --group test --group peers
 # What `make test-versions` runs on each set. The default is everything.
 TESTS ?= tests
@@ -12,15 +13,15 @@ KERAS_TESTS ?= tests/keras
 # Importing TensorFlow takes several times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint protos peers test-versions test-install bench
+.PHONY: demo test lint protos peers test-versions test-oldest test-newest test-install bench
 
 demo: .venv/demo
 	.venv/bin/python examples/jax/demo.py
 
 # Keras picks its backend once per process, so its tests run twice.
 test: .venv/all
-	$(call pytest,jax,.venv,tests)
-	$(call pytest,tensorflow,.venv,tests/keras)
+	$(call run_tests,jax,.venv,tests)
+	$(call run_tests,tensorflow,.venv,tests/keras)
 
 lint: .venv/all
 	.venv/bin/ruff check .
@@ -34,12 +35,12 @@ protos: .venv/all
 peers:
 	bash .ci/install-peers
 
-test-versions: .venv-oldest/all .venv-newest/all
-	set -e; for set in oldest newest; do \
-	  $(UV) pip list -q --python .venv-$$set/bin/python | grep -E '^(jax|keras|tensorflow|protobuf|grpcio) '; \
-	  $(call pytest,jax,.venv-$$set,$(TESTS)); \
-	  $(call pytest,tensorflow,.venv-$$set,$(KERAS_TESTS)); \
-	done
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%: .venv-%/all
+	$(UV) pip list -q --python .venv-$*/bin/python | grep -E '^(jax|keras|tensorflow|protobuf|grpcio) '
+	$(call run_tests,jax,.venv-$*,$(TESTS))
+	$(call run_tests,tensorflow,.venv-$*,$(KERAS_TESTS))
 
 test-install: $(UV)
 	bash .ci/check-install

@@ -226,10 +226,10 @@ class Recording:
                 self._awake.acquire(timeout=max(self._remaining_s(), 0))
             self._stop_at_limit()
             for backend in self._backends:
-                with console.guard(f"stop {backend.name}'s profiler"):
-                    # A cleaner of the temporary folder may have been by.
+                with contextlib.suppress(OSError):  # The folder may have vanished meanwhile.
                     self._folder.mkdir(0o700, parents=True, exist_ok=True)
                     (self._folder / backend.name).mkdir(exist_ok=True)
+                with console.guard(f"stop {backend.name}'s profiler"):
                     if path := backend.stop():
                         files[backend.name] = path
                     continue
