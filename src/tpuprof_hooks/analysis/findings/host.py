@@ -23,9 +23,10 @@ def host_sync(judge: Judge) -> Iterator[Finding]:
     blocked = waits >= np.maximum(0.1 * timeline.per_entry(timeline.busy), 1e-4)
     if blocked.sum() < max(2, len(waits) / 2):
         return
-    # Had the host not waited, it could have done that much of its own work meanwhile.
+    # Had the host not waited, it could have done that much of its own work meanwhile. The
+    # device's queue would even the steps out, so a short one gains as much as the mean.
     idle = timeline.per_entry(timeline.exposed(timeline.span - host.paused - host.compile))
-    lost = np.minimum(waits, idle)
+    lost = np.minimum(np.where(blocked, np.maximum(waits, waits.mean()), waits), idle)
     place = next(iter(host.places_in(host.sync)), Place("sync"))
     source = place.source
     advice = "Read device values every few steps only, or one step late."
