@@ -32,6 +32,8 @@ from workloads import (
     many_ops,
     matmul_step,
     python_step,
+    record,
+    repeated,
     steps,
     steps_for,
     waiting_step,
@@ -247,12 +249,9 @@ def during_analysis():
     )
 
 
-@functools.cache
-def capture_of(op_events):
-    """Recorded in a process of its own: 10M op events take the native profiler gigabytes."""
-    path, count = Path(f"{op_events}.xplane.pb"), steps_for(op_events, only_ops=True)
-    code = f"import workloads; open({str(path)!r}, 'wb').write(workloads.record({count}))"
-    whole_process(sys.executable, "-c", code, PYTHONPATH=str(HERE))
+def saved(name, data):
+    Path(name).mkdir()
+    (path := Path(name, "host.xplane.pb")).write_bytes(data)
     return path
 
 
@@ -264,14 +263,19 @@ def compare_processes(what, ours, theirs, rounds, target):
 
 @row
 def summarize():
-    ours, theirs = (*SUMMARIZE, capture_of(10**6)), (sys.executable, "-c", XPROF, capture_of(10**6))
+    path = saved("1M", record(steps_for(10**6, only_ops=True)))
+    ours, theirs = (*SUMMARIZE, path), (sys.executable, "-c", XPROF, path)
     compare_processes("summarize 1M op events / xprof", ours, theirs, 3, 0.5)
 
 
 @row
 def scaling():
-    large, small = ((*SUMMARIZE, capture_of(count)) for count in (10**7, 10**6))
-    found = sum(op.count for op in tpuprof_hooks.summarize(large[-1]).ops)
+    data = record(count := steps_for(10**6, only_ops=True))
+    small = (*SUMMARIZE, saved("1M", data))
+    large = (*SUMMARIZE, saved("10M", repeated(data, count, 10)))
+    found = 10 * sum(op.count for op in tpuprof_hooks.summarize(small[-1]).ops)
+    summary = tpuprof_hooks.summarize(large[-1])
+    assert (sum(op.count for op in summary.ops), len(summary.steps)) == (found, 10 * count)
     what = f"summarize {found / 1e6:.1f}M ({large[-1].stat().st_size / 1e9:.1f} GB) / 1M op events"
     compare_processes(what, large, small, 3, 11)
 
@@ -336,7 +340,7 @@ def endurance():
                 readings.append(usage())
     what = f"after each 200,000 of 1M steps, with {len(job.captures)} captures"
     for unit, values in zip(("MB", "threads", "files"), np.transpose(readings), strict=True):
-        print(f"| {what}: {unit} | {', '.join(f'{value:.0f}' for value in values)} | | flat |")
+        print(f"| {what}: {unit} | {', '.join(f'{value:.0f}' for value in values)} | | no growth |")
 
 
 def main(*names):

@@ -79,6 +79,29 @@ def record(count):
     return recorded[0]
 
 
+def repeated(data, step_count, times):
+    """A capture played over and over. To record 10M op events, JAX needs over 20 GB."""
+    from tpuprof_hooks.analysis.xspace import Space, parse_xspace
+    from tpuprof_hooks.wire.xplane_pb2 import XEvent
+
+    host = Space(space := parse_xspace(data)).host
+    length_ps = int(host.events().end.max())
+    shifts = {"step_num": step_count, "run_id": 1 << 24, "_p": 1 << 24, "_c": 1 << 24}
+    shift_of = {key: shifts.get(stat.name) for key, stat in host.proto.stat_metadata.items()}
+    for line in host.lines:
+        copies = [[] for _ in range(times - 1)]
+        for event in map(XEvent.FromString, line.events):
+            ids = [(s, s.WhichOneof("value")) for s in event.stats if shift_of[s.metadata_id]]
+            for copy in copies:
+                event.offset_ps += length_ps
+                for stat, kind in ids:
+                    setattr(stat, kind, (getattr(stat, kind) + shift_of[stat.metadata_id]) % 2**63)
+                copy.append(event.SerializeToString())
+        while copies:
+            line.events.extend(copies.pop(0))
+    return space.SerializeToString()
+
+
 def steps_for(events, only_ops=False):
     """How many steps of `many_ops` give that many events."""
     from tpuprof_hooks.analysis.xspace import Space, parse_xspace
