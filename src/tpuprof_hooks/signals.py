@@ -28,13 +28,19 @@ def pass_on_if_signalled(error: Exception) -> None:
             raise error
 
 
-@contextlib.contextmanager
-def suppress_failure() -> Iterator[None]:
-    """`contextlib.suppress(Exception)`, for code that can run on the training thread."""
-    try:
-        yield
-    except Exception as error:
-        pass_on_if_signalled(error)
+class suppress_failure:
+    """`contextlib.suppress(Exception)`, for code that can run on the training thread.
+
+    As a generator it would, on Python 3.12, keep its callers' frames alive in a cycle.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if isinstance(error, Exception):
+            pass_on_if_signalled(error)
+        return isinstance(error, Exception)
 
 
 @contextlib.contextmanager

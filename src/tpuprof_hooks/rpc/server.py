@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import hmac
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -27,7 +29,7 @@ T = TypeVar("T")
 
 MOST_CALLS = 16
 MOST_REQUEST_BYTES = 1 << 20
-_LAST_REPLY_S = 2.0
+_LAST_REPLY_S, _FREED_S = 2.0, 0.2
 # More threads, and more file descriptors, than gRPC takes to start.
 _ROOM = 32
 _ANY_HOST = ("0.0.0.0", "[::]")
@@ -113,8 +115,15 @@ class Server:
         server.start()
 
         def stop() -> None:
-            wait_until(lambda: not threads.running, _LAST_REPLY_S)
+            nonlocal server, threads
+            running = threads.running
+            wait_until(lambda: not running, _LAST_REPLY_S)
             server.stop(None).wait(_LAST_REPLY_S)
+            # gRPC's core runs until its objects are freed, and a failed call leaves a cycle.
+            left = weakref.ref(threads)
+            del server, threads
+            if not wait_until(lambda: left() is None, _FREED_S) and gc.isenabled():
+                gc.collect()
 
         return port, stop
 

@@ -22,6 +22,7 @@ from tpuprof_hooks.delivery.worker_process import WorkerProcess
 from support.processes import eventually, started
 from support.survival.sabotage import NO_SPACE, moved, once, slow_stop, throw
 from support.survival.scenario import CUT, FIRST, FIT, LOOP, SECOND, WINDOWS, expect
+from support.versions import JAX_0_6
 
 TENSORFLOW_PROFILER = "tensorflow.python.profiler.profiler_v2"
 
@@ -245,7 +246,8 @@ def private_stop_with_a_new_argument(job):
 
 @expect(FIRST, SECOND, doors=LOOP)
 def broken_stderr_and_a_fatal_sigpipe(job):
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if not JAX_0_6:  # Its profiler's native code writes to stderr itself.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     reader, writer = os.pipe()
     os.close(reader)
     os.dup2(writer, 2)
