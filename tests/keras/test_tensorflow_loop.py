@@ -32,6 +32,7 @@ def test_hand_written_loops_and_other_profilers():
 
         def losses(numbers):
             model.set_weights(initial)
+            model.reset_metrics()
             return [model.train_on_batch(np.ones((8, 4)), np.ones((8, 2))) for _ in numbers]
 
         with tpuprof_hooks.capture(steps=(2, 4)) as profiler:
