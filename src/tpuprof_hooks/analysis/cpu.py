@@ -108,12 +108,19 @@ def _tensorflow_ops(plane: Plane, events: Events, table: OpTable) -> list[Ints]:
     numbers = np.zeros(len(matches), np.int64)
     for index in np.unique(ops.name).tolist():
         if match := matches[index]:
-            name, op_type = match.groups()
+            name, op_type = match[1], _portable_type(match[2])
             numbers[index] = table.number(OpInfo(name or op_type, None, None, op_type, name))
     self_ps = np.zeros(len(ops), np.int64)
     for _, rows in groups(ops.line):
         self_ps[rows] = self_times(ops.start[rows], ops.end[rows])
     return [numbers[ops.name], ops.start, ops.end, self_ps, np.full(len(ops), ABSENT)]
+
+
+def _portable_type(op_type: str) -> str:
+    """An op's type as it is without oneDNN, which TensorFlow turns on for some CPUs only."""
+    plain = re.sub(r"^_Mkl(Native|Eager)?", "", op_type)
+    is_rewrite = plain != op_type and re.match(r"Fused(?!BatchNorm(Grad)?(V\d)?$)", plain)
+    return f"_{plain}" if is_rewrite else plain
 
 
 def _without_dispatch(plane: Plane, events: Events, ops: Events) -> Events:
