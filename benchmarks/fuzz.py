@@ -20,20 +20,20 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from tpuprof_hooks import observation_plane
-from tpuprof_hooks.analysis import hosts
-from tpuprof_hooks.analysis.diff import diff
-from tpuprof_hooks.analysis.explain import explain
-from tpuprof_hooks.analysis.profile import read_profile
-from tpuprof_hooks.analysis.xspace import parse_xspace
+from tpuprof_hooks._analysis import hosts
+from tpuprof_hooks._analysis.diff import diff
+from tpuprof_hooks._analysis.explain import explain
+from tpuprof_hooks._analysis.profile import read_profile
+from tpuprof_hooks._analysis.saved import parse_summary
+from tpuprof_hooks._analysis.xspace import parse_xspace
+from tpuprof_hooks._model import observation_plane
+from tpuprof_hooks._report import html, terminal
+from tpuprof_hooks._util.records import to_plain
+from tpuprof_hooks._wire.hlo_pb2 import HloProto
+from tpuprof_hooks._wire.tpu_profiler_pb2 import ProfileRequest
+from tpuprof_hooks._wire.xplane_pb2 import XEvent, XSpace
+from tpuprof_hooks._worker.tools.runner import ToolRunner
 from tpuprof_hooks.errors import CaptureError
-from tpuprof_hooks.records import to_plain
-from tpuprof_hooks.report import html, terminal
-from tpuprof_hooks.saved import parse_summary
-from tpuprof_hooks.tools.runner import ToolRunner
-from tpuprof_hooks.wire.hlo_pb2 import HloProto
-from tpuprof_hooks.wire.tpu_profiler_pb2 import ProfileRequest
-from tpuprof_hooks.wire.xplane_pb2 import XEvent, XSpace
 
 INTEGERS = [0, 1, -1, 2, 2**31 - 1, 2**62, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 5e-324, 1e-300, 1e308, float("inf"), float("nan")]

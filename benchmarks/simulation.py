@@ -6,11 +6,11 @@ from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
 
-from tpuprof_hooks.console import Console
-from tpuprof_hooks.observations import Place
-from tpuprof_hooks.options import resolve
-from tpuprof_hooks.watching import auto_capture
-from tpuprof_hooks.watching.steps import Evidence, Finished, StepJudge
+from tpuprof_hooks._model.observations import Place
+from tpuprof_hooks._monitor import auto_capture
+from tpuprof_hooks._monitor.steps import Evidence, Finished, StepJudge
+from tpuprof_hooks._options.options import resolve
+from tpuprof_hooks._util.console import Console
 
 STEP_S = 0.02
 QUEUE_DEPTH = 32

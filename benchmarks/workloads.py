@@ -81,8 +81,8 @@ def record(count):
 
 def repeated(data, step_count, times):
     """A capture played over and over. To record 10M op events, JAX needs over 20 GB."""
-    from tpuprof_hooks.analysis.xspace import Space, parse_xspace
-    from tpuprof_hooks.wire.xplane_pb2 import XEvent
+    from tpuprof_hooks._analysis.xspace import Space, parse_xspace
+    from tpuprof_hooks._wire.xplane_pb2 import XEvent
 
     host = Space(space := parse_xspace(data)).host
     length_ps = int(host.events().end.max())
@@ -104,7 +104,7 @@ def repeated(data, step_count, times):
 
 def steps_for(events, only_ops=False):
     """How many steps of `many_ops` give that many events."""
-    from tpuprof_hooks.analysis.xspace import Space, parse_xspace
+    from tpuprof_hooks._analysis.xspace import Space, parse_xspace
 
     tables = [plane.events(["hlo_op"]) for plane in Space(parse_xspace(record(10))).planes]
     return round(10 * events / sum(t.has("hlo_op").sum() if only_ops else len(t) for t in tables))

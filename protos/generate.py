@@ -8,13 +8,13 @@ import tempfile
 from pathlib import Path
 
 PROTOS = Path(__file__).resolve().parent
-PACKAGE = Path("tpuprof_hooks/wire")
+PACKAGE = Path("tpuprof_hooks/_wire")
 TARGET = PROTOS.parent / "src" / PACKAGE
 DERIVED = ("descriptors.binpb", "*_pb2.py", "*_pb2.pyi")
 
 MODULE = '''"""Generated from {name} by protos/generate.py. Do not edit."""
 
-from tpuprof_hooks.wire.pool import message_classes
+from tpuprof_hooks._wire.pool import message_classes
 
 globals().update(message_classes("{name}"))
 '''

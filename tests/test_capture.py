@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import pytest
 
 import tpuprof_hooks
-from tpuprof_hooks.delivery import worker_process
+from tpuprof_hooks._worker import process as worker_process
 
 from support import xprof
 from support.processes import eventually

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tpuprof_hooks import identity
-from tpuprof_hooks.identity import Identity
+from tpuprof_hooks._probes import identity
+from tpuprof_hooks._probes.identity import Identity
 
 
 @pytest.fixture(autouse=True)

@@ -11,15 +11,15 @@ from types import SimpleNamespace
 import pytest
 
 import tpuprof_hooks
-from tpuprof_hooks import identity
+from tpuprof_hooks._capture.plan import Plan
+from tpuprof_hooks._options.schedule import Window
+from tpuprof_hooks._probes import identity
+from tpuprof_hooks._probes.identity import Identity
+from tpuprof_hooks._publish import sessions
+from tpuprof_hooks._util.storage import Location
+from tpuprof_hooks._wire.tpu_profiler_pb2 import ProfileRequest
 from tpuprof_hooks.client import Client
-from tpuprof_hooks.delivery import sessions
-from tpuprof_hooks.identity import Identity
-from tpuprof_hooks.plan import Plan
-from tpuprof_hooks.schedule import Window
-from tpuprof_hooks.storage import Location
 from tpuprof_hooks.summary import JobSummary, Summary
-from tpuprof_hooks.wire.tpu_profiler_pb2 import ProfileRequest
 
 from support import xprof
 from support.cluster import private_network, require_loopback_hostname, two_hosts

@@ -14,8 +14,8 @@ import fsspec.config
 import pytest
 
 import tpuprof_hooks
+from tpuprof_hooks._util.storage import Location
 from tpuprof_hooks.errors import CaptureError, OptionError
-from tpuprof_hooks.storage import Location
 
 from support.hosts import synchronous_job
 from support.processes import eventually, free_port, python, started, tpuprof

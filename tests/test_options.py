@@ -8,9 +8,9 @@ import pytest
 
 import tpuprof_hooks
 from tpuprof_hooks import OptionError
-from tpuprof_hooks.options import Keywords, Options, resolve
-from tpuprof_hooks.plan import local_request
-from tpuprof_hooks.tools import catalog
+from tpuprof_hooks._capture.plan import local_request
+from tpuprof_hooks._options import catalog
+from tpuprof_hooks._options.options import Keywords, Options, resolve
 
 from support.paths import ROOT
 

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpuprof_hooks import parsing
-from tpuprof_hooks.options import resolve
-from tpuprof_hooks.schedule import Schedule
+from tpuprof_hooks._options import parsing
+from tpuprof_hooks._options.options import resolve
+from tpuprof_hooks._options.schedule import Schedule
 
 pairs = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 5)), max_size=4).map(
     lambda drawn: [(first, first + length) for first, length in drawn]

@@ -9,8 +9,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import tpuprof_hooks
+from tpuprof_hooks._util.storage import Location
 from tpuprof_hooks.errors import CaptureError
-from tpuprof_hooks.storage import Location
 
 from support.hosts import synchronous_job
 from support.training import numbers, train

@@ -8,13 +8,14 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from tpuprof_hooks.version import __version__
+from tpuprof_hooks._util.version import __version__
 
 # With grpcio's fork handlers, a data loader forked during an RPC can crash. They are chosen
 # before the process's first gRPC object, which may be the job's own OTLP exporter.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 if TYPE_CHECKING:
+    from tpuprof_hooks._analysis.saved import summarize as summarize
     from tpuprof_hooks.client import Client as Client
     from tpuprof_hooks.errors import CaptureError as CaptureError
     from tpuprof_hooks.errors import OptionError as OptionError
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from tpuprof_hooks.keras import TPUProfileCallback as TPUProfileCallback
     from tpuprof_hooks.profiler import Profiler as Profiler
     from tpuprof_hooks.profiler import capture as capture
-    from tpuprof_hooks.saved import summarize as summarize
     from tpuprof_hooks.summary import Capture as Capture
     from tpuprof_hooks.summary import Finding as Finding
     from tpuprof_hooks.summary import JobSummary as JobSummary
@@ -40,7 +40,7 @@ _HOMES = {
     "Summary": "summary",
     "TPUProfileCallback": "keras",
     "capture": "profiler",
-    "summarize": "saved",
+    "summarize": "_analysis.saved",
 }
 # `import *` must work without Keras.
 __all__ = ["__version__", *(name for name in _HOMES if name != "TPUProfileCallback")]

@@ -19,16 +19,16 @@ from typing import Any, Self, TypeVar
 import grpc
 from opentelemetry.trace import SpanContext, TraceFlags
 
-from tpuprof_hooks import identity, parsing
+from tpuprof_hooks._options import catalog, parsing
+from tpuprof_hooks._probes import identity
+from tpuprof_hooks._server import contract, registry
+from tpuprof_hooks._util.records import from_plain
+from tpuprof_hooks._util.storage import Location
+from tpuprof_hooks._util.trace_context import ambient_span, headers_for
+from tpuprof_hooks._wire.job_pb2 import StatusResponse
+from tpuprof_hooks._wire.tpu_profiler_pb2 import ProfileRequest, ProfileResponse
 from tpuprof_hooks.errors import OptionError, RemoteError
-from tpuprof_hooks.records import from_plain
-from tpuprof_hooks.rpc import contract, registry
-from tpuprof_hooks.storage import Location
 from tpuprof_hooks.summary import Capture, Summary
-from tpuprof_hooks.telemetry.context import ambient_span, headers_for
-from tpuprof_hooks.tools import catalog
-from tpuprof_hooks.wire.job_pb2 import StatusResponse
-from tpuprof_hooks.wire.tpu_profiler_pb2 import ProfileRequest, ProfileResponse
 
 __all__ = ["Client", "Status", "capture_all", "local_jobs", "status_of_all"]
 

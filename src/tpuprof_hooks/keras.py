@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any, Unpack
 
-from tpuprof_hooks.console import Console
+from tpuprof_hooks._model.observations import Hints
+from tpuprof_hooks._options.options import Keywords, is_disabled, resolve
+from tpuprof_hooks._probes.stacks import StackReader, frames
+from tpuprof_hooks._run.run import Run
+from tpuprof_hooks._util.console import Console
+from tpuprof_hooks._util.signals import suppress_failure
 from tpuprof_hooks.errors import OptionError
-from tpuprof_hooks.observations import Hints
-from tpuprof_hooks.options import Keywords, is_disabled, resolve
-from tpuprof_hooks.recording.stacks import StackReader, frames
-from tpuprof_hooks.run import Run
-from tpuprof_hooks.signals import suppress_failure
 from tpuprof_hooks.summary import Capture
 
 __all__ = ["TPUProfileCallback"]

@@ -9,9 +9,9 @@ from time import monotonic
 from types import TracebackType
 from typing import Self, SupportsIndex, TypeVar, Unpack
 
-from tpuprof_hooks.console import Console
-from tpuprof_hooks.options import Keywords, is_disabled, resolve
-from tpuprof_hooks.run import Run
+from tpuprof_hooks._options.options import Keywords, is_disabled, resolve
+from tpuprof_hooks._run.run import Run
+from tpuprof_hooks._util.console import Console
 from tpuprof_hooks.summary import Capture
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from tpuprof_hooks.records import to_plain
+from tpuprof_hooks._util.records import to_plain
 
 FORMAT_VERSION = 1
 
@@ -172,7 +172,7 @@ class Summary:
         return dict(to_plain(self))
 
     def _repr_html_(self) -> str:
-        from tpuprof_hooks.report.html import fragment
+        from tpuprof_hooks._report.html import fragment
 
         return fragment(self)
 
@@ -195,7 +195,7 @@ class JobSummary:
         return dict(to_plain(self))
 
     def _repr_html_(self) -> str:
-        from tpuprof_hooks.report.html import fragment
+        from tpuprof_hooks._report.html import fragment
 
         return fragment(self)
 

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from tpuprof_hooks import observation_plane, summarize
-from tpuprof_hooks.observations import DeviceInfo, Observations, StepMark
+from tpuprof_hooks import summarize
+from tpuprof_hooks._model import observation_plane
+from tpuprof_hooks._model.observations import DeviceInfo, Observations, StepMark
 
 from support import xprof
 from support.paths import shared_file

@@ -5,9 +5,9 @@ import contextlib
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpuprof_hooks.analysis.columns import ABSENT, decode
+from tpuprof_hooks._analysis.columns import ABSENT, decode
+from tpuprof_hooks._wire.xplane_pb2 import XEvent, XStat
 from tpuprof_hooks.errors import CaptureError
-from tpuprof_hooks.wire.xplane_pb2 import XEvent, XStat
 
 int64 = st.integers(-(2**63) + 1, 2**63 - 1)
 values = st.one_of(

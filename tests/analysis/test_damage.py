@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from tpuprof_hooks import CaptureError, observation_plane, summarize
-from tpuprof_hooks.analysis.diff import diff
-from tpuprof_hooks.observations import Observations, StepMark
-from tpuprof_hooks.wire.hlo_pb2 import HloProto
+from tpuprof_hooks import CaptureError, summarize
+from tpuprof_hooks._analysis.diff import diff
+from tpuprof_hooks._model import observation_plane
+from tpuprof_hooks._model.observations import Observations, StepMark
+from tpuprof_hooks._wire.hlo_pb2 import HloProto
 
 import fuzz
 from support.paths import DATA
@@ -40,7 +41,7 @@ def test_a_step_time_without_steps_cannot_be_compared():
 
 
 def test_a_small_gzip_file_cannot_fill_the_memory(monkeypatch):
-    monkeypatch.setattr("tpuprof_hooks.saved.MOST_BYTES", 10**6)
+    monkeypatch.setattr("tpuprof_hooks._analysis.saved.MOST_BYTES", 10**6)
     Path("host.xplane.pb.gz").write_bytes(gzip.compress(bytes(10**7)))
     with pytest.raises(CaptureError, match="over 1 MB"):
         summarize("host.xplane.pb.gz")

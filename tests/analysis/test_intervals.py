@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpuprof_hooks.analysis.hlo import scope_of
-from tpuprof_hooks.analysis.intervals import PS_PER_S, Intervals, distinct_rows
-from tpuprof_hooks.analysis.work import self_times
+from tpuprof_hooks._analysis.hlo import scope_of
+from tpuprof_hooks._analysis.intervals import PS_PER_S, Intervals, distinct_rows
+from tpuprof_hooks._analysis.work import self_times
 
 pairs = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)), max_size=8)
 

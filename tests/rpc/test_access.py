@@ -15,10 +15,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import tpuprof_hooks
 from tpuprof_hooks import Client, RemoteError
-from tpuprof_hooks.options import resolve
-from tpuprof_hooks.rpc.server import MOST_CALLS
-from tpuprof_hooks.wire.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from tpuprof_hooks.wire.tpu_profiler_pb2 import MonitorRequest, MonitorResponse
+from tpuprof_hooks._options.options import resolve
+from tpuprof_hooks._server.server import MOST_CALLS
+from tpuprof_hooks._wire.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from tpuprof_hooks._wire.tpu_profiler_pb2 import MonitorRequest, MonitorResponse
 
 from support.rpc import call, profile, refusal
 from support.training import running

@@ -7,7 +7,7 @@ import pytest
 
 import tpuprof_hooks
 from tpuprof_hooks import Client, RemoteError
-from tpuprof_hooks.wire.tpu_profiler_pb2 import TerminateRequest, TerminateResponse
+from tpuprof_hooks._wire.tpu_profiler_pb2 import TerminateRequest, TerminateResponse
 
 from support.processes import eventually
 from support.rpc import call, profile, refusal, summary_of

@@ -12,14 +12,14 @@ import pytest
 from google.protobuf import descriptor_pb2
 
 import tpuprof_hooks
-from tpuprof_hooks.analysis.profile import read_profile
-from tpuprof_hooks.analysis.xspace import parse_xspace
-from tpuprof_hooks.delivery import publisher
-from tpuprof_hooks.tools import xprof_bridge
-from tpuprof_hooks.tools.runner import ToolRunner
-from tpuprof_hooks.wire.pool import POOL
-from tpuprof_hooks.wire.tpu_profiler_pb2 import MonitorRequest, MonitorResponse, ProfileRequest
-from tpuprof_hooks.wire.trace_events_pb2 import Trace
+from tpuprof_hooks._analysis.profile import read_profile
+from tpuprof_hooks._analysis.xspace import parse_xspace
+from tpuprof_hooks._publish import publisher
+from tpuprof_hooks._wire.pool import POOL
+from tpuprof_hooks._wire.tpu_profiler_pb2 import MonitorRequest, MonitorResponse, ProfileRequest
+from tpuprof_hooks._wire.trace_events_pb2 import Trace
+from tpuprof_hooks._worker.tools import xprof_bridge
+from tpuprof_hooks._worker.tools.runner import ToolRunner
 
 from support.paths import ROOT, shared_file
 from support.rpc import call, profile, results, summary_of
@@ -34,7 +34,7 @@ def leaves(node):
 def test_our_protos_have_every_field_of_the_specification():
     pytest.importorskip("grpc_tools")
     Path("spec.proto").write_text(shared_file("spec/tpu_profiler.proto").read_text())
-    wire = ROOT / "protos/tpuprof_hooks/wire"
+    wire = ROOT / "protos/tpuprof_hooks/_wire"
     imports = {
         "core/framework/graph.proto": (wire / "graph.proto").read_text(),
         "core/protobuf/config.proto": 'syntax = "proto3";',
@@ -47,7 +47,7 @@ def test_our_protos_have_every_field_of_the_specification():
         [sys.executable, "-m", "grpc_tools.protoc", "-I.", "-ospec.pb", "spec.proto"], check=True
     )
     (spec,) = descriptor_pb2.FileDescriptorSet.FromString(Path("spec.pb").read_bytes()).file
-    file = POOL.FindFileByName("tpuprof_hooks/wire/tpu_profiler.proto")
+    file = POOL.FindFileByName("tpuprof_hooks/_wire/tpu_profiler.proto")
     ours = descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb)
     messages = {message.name: message for message in ours.message_type}
     assert len(spec.message_type) == 5
@@ -199,7 +199,9 @@ def test_a_crash_in_xprof_loses_that_tool_alone():
 
 
 def test_without_xprof_a_request_gets_what_we_have(monkeypatch):
-    monkeypatch.setattr(importlib.import_module("tpuprof_hooks.tools.catalog"), "has_xprof", bool)
+    monkeypatch.setattr(
+        importlib.import_module("tpuprof_hooks._options.catalog"), "has_xprof", bool
+    )
     path = saved(tpu_space())
     request = ProfileRequest(tools=["overview_page", "op_profile"])
     statuses = ToolRunner(read_profile(parse_xspace(path.read_bytes())), request).run(
@@ -228,7 +230,7 @@ def test_monitor_reports_the_pace():
 
 def test_a_reply_too_large_says_how_to_get_the_data(monkeypatch):
     monkeypatch.setattr(
-        importlib.import_module("tpuprof_hooks.rpc.service"), "_DEFAULT_RECEIVE_LIMIT", 999
+        importlib.import_module("tpuprof_hooks._server.service"), "_DEFAULT_RECEIVE_LIMIT", 999
     )
     with running() as job:
         with pytest.raises(grpc.RpcError) as for_the_client:

@@ -9,8 +9,8 @@ import time
 import pytest
 
 import tpuprof_hooks
-from tpuprof_hooks.console import Console
-from tpuprof_hooks.rpc import relay
+from tpuprof_hooks._server import relay
+from tpuprof_hooks._util.console import Console
 
 from support.processes import eventually
 

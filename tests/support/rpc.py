@@ -5,7 +5,7 @@ import json
 import grpc
 from google.protobuf import json_format
 
-from tpuprof_hooks.wire.tpu_profiler_pb2 import ProfileRequest, ProfileResponse
+from tpuprof_hooks._wire.tpu_profiler_pb2 import ProfileRequest, ProfileResponse
 
 PROFILE = "/tensorflow.TPUProfiler/Profile"
 UNLIMITED = (("grpc.max_receive_message_length", -1),)

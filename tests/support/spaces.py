@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tpuprof_hooks.wire.xplane_pb2 import XEvent, XSpace
+from tpuprof_hooks._wire.xplane_pb2 import XEvent, XSpace
 
 MS = 10**9
 START_NS = 1_790_000_000 * 10**9

@@ -14,8 +14,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tpuprof_hooks
-from tpuprof_hooks.recording.jax_backend import JaxBackend
-from tpuprof_hooks.watching.slowdown import Slowdown, SlowdownDetector
+from tpuprof_hooks._capture.jax_backend import JaxBackend
+from tpuprof_hooks._monitor.slowdown import Slowdown, SlowdownDetector
 
 from support.cluster import join
 

@@ -115,7 +115,7 @@ def test_a_native_handler_that_comes_during_a_capture_or_over_a_python_one_stays
 def test_our_handler_is_gone_from_a_forked_child_and_once_the_capture_is_saved():
     job = script("""
         import os, signal, tpuprof_hooks
-        from tpuprof_hooks.recording.preemption import _get_native
+        from tpuprof_hooks._run.sigterm import _get_native
         from support.processes import eventually
         from support.training import initial
 

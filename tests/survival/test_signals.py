@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tpuprof_hooks.console import Console
+from tpuprof_hooks._util.console import Console
 
 
 def plain(number, frame):

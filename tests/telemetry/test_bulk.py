@@ -8,7 +8,7 @@ from opentelemetry.metrics import NoOpMeter
 from opentelemetry.sdk.metrics import Histogram, MeterProvider, view
 from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
 
-from tpuprof_hooks.telemetry import bulk
+from tpuprof_hooks._telemetry import bulk
 
 WHO = {"tpuprof.rank": 3, "tpuprof.framework": "jax"}
 VIEWS = {

@@ -6,7 +6,7 @@ import pytest
 from opentelemetry.trace import StatusCode
 
 import tpuprof_hooks
-from tpuprof_hooks.telemetry.spans import MOST_SPANS
+from tpuprof_hooks._telemetry.spans import MOST_SPANS
 
 from support.paths import ROOT
 from support.rpc import profile
@@ -115,10 +115,10 @@ def test_a_provider_that_raises_costs_one_warning(warnings_of_ours):
 
 
 def test_the_manual_lists_exactly_the_names_in_use(spans, meters):
+    from tpuprof_hooks._telemetry.metrics import _Instruments
     from tpuprof_hooks.summary import STEP_PARTS
-    from tpuprof_hooks.telemetry.metrics import _Instruments
 
-    source = "".join(p.read_text() for p in Path(tpuprof_hooks.telemetry.__path__[0]).glob("*.py"))
+    source = "".join(p.read_text() for p in Path(tpuprof_hooks._telemetry.__path__[0]).glob("*.py"))
     instruments = _Instruments(meters)
     suffixes = [*instruments.counters, *instruments.levels, *(f"step.{p}" for p in STEP_PARTS)]
     suffixes += ["input", "compile", "stall", "collect", "analyze", "write"]

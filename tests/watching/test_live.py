@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import pytest
 
 import tpuprof_hooks
-from tpuprof_hooks.console import Console
-from tpuprof_hooks.observations import Place
-from tpuprof_hooks.recording import jax_backend
+from tpuprof_hooks._capture import jax_backend
+from tpuprof_hooks._model.observations import Place
+from tpuprof_hooks._monitor import watcher
+from tpuprof_hooks._monitor.incidents import Incidents
+from tpuprof_hooks._util.console import Console
 from tpuprof_hooks.summary import Source
-from tpuprof_hooks.watching import watcher
-from tpuprof_hooks.watching.incidents import Incidents
 
 from support.processes import eventually
 from support.training import initial, train, train_step

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpuprof_hooks.watching.pace import Pace
+from tpuprof_hooks._monitor.pace import Pace
 
 from simulation import DISPATCH, SERIES, Watched, host_times, slowed
 

@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from tpuprof_hooks.delivery.worker_process import WorkerProcess
+from tpuprof_hooks._worker.process import WorkerProcess
 
 from support.processes import eventually
 from support.survival.sabotage import once, slow_stop, throw

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import tpuprof_hooks
-from tpuprof_hooks.recording.jax_backend import JaxBackend
-from tpuprof_hooks.recording.tensorflow_backend import TensorFlowBackend
+from tpuprof_hooks._capture.jax_backend import JaxBackend
+from tpuprof_hooks._capture.tensorflow_backend import TensorFlowBackend
 
 from support.processes import eventually
 from support.survival.scenario import WINDOWS, announce, scenarios

@@ -16,9 +16,9 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import tpuprof_hooks
-from tpuprof_hooks.delivery import publisher
-from tpuprof_hooks.observations import DeviceInfo
-from tpuprof_hooks.wire.xplane_pb2 import XSpace
+from tpuprof_hooks._model.observations import DeviceInfo
+from tpuprof_hooks._publish import publisher
+from tpuprof_hooks._wire.xplane_pb2 import XSpace
 
 from support.rpc import profile, summary_of
 from support.survival.sabotage import once, throw
@@ -132,7 +132,7 @@ def a_capture_too_large_to_analyse(job):
 @expect(FIRST, SECOND, doors=LOOP)
 def analysis_stays_out_of_the_training_process(job):
     assert job.train()[0].summary.ops
-    assert "tpuprof_hooks.analysis.xspace" not in sys.modules
+    assert "tpuprof_hooks._analysis.xspace" not in sys.modules
 
 
 @expect([3], [4], [], doors=LOOP)

@@ -16,8 +16,8 @@ from pathlib import Path
 from unittest import mock
 
 import tpuprof_hooks
-from tpuprof_hooks.delivery import publisher
-from tpuprof_hooks.delivery.worker_process import WorkerProcess
+from tpuprof_hooks._publish import publisher
+from tpuprof_hooks._worker.process import WorkerProcess
 
 from support.processes import eventually, started
 from support.survival.sabotage import NO_SPACE, moved, once, slow_stop, throw

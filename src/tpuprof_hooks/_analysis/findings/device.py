@@ -1,0 +1,82 @@
+"""What the device's own record shows, or fails to show."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tpuprof_hooks._analysis.findings.judge import Judge
+from tpuprof_hooks._analysis.profile import Profile
+from tpuprof_hooks._model.observations import incomplete
+from tpuprof_hooks._util import units
+from tpuprof_hooks.summary import Finding, Op, Total
+
+_COLLECTIVE_SHARE = 0.20
+_DOMINANT_SHARE = 0.50
+
+
+def collective_bound(judge: Judge) -> Iterator[Finding]:
+    timeline = judge.timeline
+    lost = timeline.parts["collective_s"]
+    if judge.share(lost) < _COLLECTIVE_SHARE or not judge.matters(lost):
+        return
+    ops = timeline.profile.ops
+    totals = sum(np.bincount(d.op, d.self_ps, len(ops)) for d in timeline.profile.devices)
+    slowest = ops[int(np.argmax(totals * np.array([op.is_collective for op in ops])))]
+    what = f"in collectives that no compute hides, most of all {slowest.name[:80]}"
+    what += f" from {slowest.source}" if slowest.source else ""
+    advice = (
+        "Summarize the whole folder to look for a straggler. "
+        "If there is none, use a larger batch per device, or shard less."
+    )
+    yield judge.finding("collective_bound", lost, what, advice, slowest.source)
+
+
+def dominant_op(ops: Sequence[Op], scopes: Sequence[Total]) -> Iterator[Finding]:
+    total = sum(op.self_time_s for op in ops)
+    if not total:
+        return
+    top = ops[0]
+    if top.self_time_s >= _DOMINANT_SHARE * total:
+        name, seconds = top.name[:80] + (f" in {top.scope}" if top.scope else ""), top.self_time_s
+    elif len(scopes) > 1 and scopes[0].self_time_s >= _DOMINANT_SHARE * total:
+        name, seconds = f"The scope {scopes[0].name}", scopes[0].self_time_s
+        top = next((op for op in ops if op.scope == scopes[0].name), top)
+    else:
+        return
+    message = f"{name} takes {seconds / total:.0%} of the op time ({units.duration(seconds)})"
+    message += f", from {top.source}." if top.source else "."
+    yield Finding("dominant_op", "info", message, "Optimise this first.", source=top.source)
+
+
+def incomplete_capture(profile: Profile) -> Iterator[Finding]:
+    seen = profile.observations
+    for problem in seen.problems if seen else ():
+        yield incomplete(problem)
+    proto = profile.space.proto
+    reports = [*proto.errors, *(w for w in proto.warnings if "drop" in w or "limit" in w)]
+    if reports:
+        yield incomplete(f"The profiler reported: {reports[0][:300].rstrip('.')}.")
+    for plane in profile.space.planes:
+        if "Trace Buffers Dropped" in plane.names or plane.stats.get("dropped_traces"):
+            yield incomplete(f"{plane.name} dropped events, so its figures are too low.")
+            break
+    if profile.devices:
+        return
+    level = "device_tracer_level" if profile.accelerator_missing else "host_tracer_level"
+    if seen and getattr(seen, level) == 0:
+        message = f"No ops were recorded, because {level} is 0."
+        yield Finding("incomplete_capture", "info", message, "Raise it to see the device's work.")
+    elif profile.accelerator_missing:
+        yield incomplete(
+            "The accelerator recorded nothing, so its busy time is unknown.",
+            "Check that CUPTI or the TPU runtime matches the framework, "
+            "and that no other profiler is attached.",
+        )
+    elif len(profile.host.calls.start) and (not seen or seen.host_tracer_level < 2):
+        yield incomplete(
+            "Functions were called but no op was recorded, so step times may be of dispatch only.",
+            "Record with host_tracer_level=2.",
+        )
+    else:
+        message = "No op ran while recording."
+        yield Finding("incomplete_capture", "info", message, "Capture while the job is training.")

@@ -1,0 +1,103 @@
+"""Decides whether lost time is worth a warning, by the thresholds that the rules share."""
+
+import numpy as np
+
+from tpuprof_hooks._analysis.intervals import Floats, Intervals
+from tpuprof_hooks._analysis.timeline import Timeline
+from tpuprof_hooks._util import units
+from tpuprof_hooks.summary import Finding, FindingKind, Source
+
+# A cause counts when it takes this share of what the steps would last without the other causes.
+SHARE = 0.10
+# A busy machine takes a few milliseconds from any step, wherever the thread happens to be. So
+# the loss has to show in the median step, or come in bursts that are larger than that.
+_STEADY_S = 0.002
+_SMALL_STEADY_S, _SMALL_STEADY_SHARE = 0.001, 0.40
+_BURST_S = 0.015
+_ALL_BURSTS_S = 0.045
+
+
+class Judge:
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline = timeline
+        self.host = host = timeline.host
+        self.step_count = sum(timeline.steps.counts)
+        self._counts = np.array(timeline.steps.counts or [1])
+        causes = host.input | host.compile | host.gc | host.user | host.unknown
+        explained = timeline.per_entry(timeline.exposed(causes) | host.paused)
+        self._healthy_s = float((timeline.durations - explained).sum())
+        self._usual_work_s = float(np.median(timeline.per_entry(timeline.busy - host.paused)))
+        # The device's queue is empty after our opening fence, and after a pause.
+        resumed = np.searchsorted(timeline.edges, [pause.end for pause in host.pauses], "right")
+        refills = np.concatenate(([0], resumed - 1, resumed)).astype(np.int64)
+        self._refills = np.unique(refills[(refills >= 0) & (refills < len(self._counts))])
+
+    def lost(self, time: Intervals) -> Floats:
+        """How long the devices waited for some host time, in each entry.
+
+        A step that begins with an empty queue shows host time that the others hide. That is
+        our doing or an epoch's end, so up to one step's device work of it is not counted.
+        """
+        lost = self.timeline.per_entry(self.timeline.exposed(time))
+        others = np.delete(lost, self._refills)
+        if len(others):
+            shown = lost[self._refills]
+            usual = np.minimum(shown, np.median(others))
+            lost[self._refills] = np.maximum(shown - self._usual_work_s, usual)
+        return lost
+
+    def matters(self, lost: Floats, *, share: float = SHARE, burst_s: float = _BURST_S) -> bool:
+        def share_of(seconds: float) -> float:
+            return seconds / (self._healthy_s + seconds) if seconds else 0.0
+
+        bursts = float(lost[lost >= burst_s].sum())
+        if bursts >= _ALL_BURSTS_S * burst_s / _BURST_S and share_of(bursts) >= share:
+            return True
+        median = float(np.median(lost / self._counts)) if len(lost) > 1 else 0.0
+        steady = share_of(median * self.step_count)
+        return (median >= _STEADY_S and steady >= share) or (
+            median >= _SMALL_STEADY_S and steady >= max(share, _SMALL_STEADY_SHARE)
+        )
+
+    def share(self, lost: Floats) -> float:
+        """The share of the steps' time, pauses aside."""
+        total = self.timeline.durations.sum() - (self.host.paused & self.timeline.span).seconds
+        return float(lost.sum() / total) if total > 0 else 0.0
+
+    def steps(self, lost: Floats) -> tuple[int, ...]:
+        """The steps that have a real part in a loss."""
+        steps = self.timeline.steps
+        affected = (lost > 0) & (lost >= 0.25 * lost.mean())
+        entries = zip(steps.numbers, steps.counts, affected.tolist(), strict=False)
+        return tuple(n for first, count, hit in entries if hit for n in range(first, first + count))
+
+    def cost(self, lost: Floats) -> str:
+        """Such as "29.8 ms per step", or "120 ms in steps 4, 9"."""
+        steps = self.steps(lost)
+        total = float(lost.sum())
+        if not steps:
+            return units.duration(total)
+        if len(steps) > 1 and len(steps) >= 0.75 * self.step_count:
+            return f"{units.duration(total / self.step_count)} per step"
+        return f"{units.duration(total)} in {units.numbered('step', steps)}"
+
+    def finding(
+        self,
+        kind: FindingKind,
+        lost: Floats,
+        what: str,
+        advice: str,
+        source: Source | None = None,
+        *,
+        warning: bool = True,
+    ) -> Finding:
+        """A finding whose message is the cost followed by `what`."""
+        return Finding(
+            kind,
+            "warning" if warning else "info",
+            f"{self.cost(lost)} {what}.",
+            advice,
+            self.steps(lost),
+            float(lost.sum()),
+            source,
+        )

@@ -1,0 +1,100 @@
+"""A capture, read: its devices' work, its host events and our own observations."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from tpuprof_hooks._analysis import cpu, host
+from tpuprof_hooks._analysis.accelerators import accelerator_planes, read_accelerator
+from tpuprof_hooks._analysis.hlo import Program, read_programs
+from tpuprof_hooks._analysis.intervals import Intervals
+from tpuprof_hooks._analysis.work import DeviceWork, OpInfo, OpTable
+from tpuprof_hooks._analysis.xspace import Progress, Space
+from tpuprof_hooks._model import observation_plane
+from tpuprof_hooks._model.observations import FENCE_NAME, Observations
+from tpuprof_hooks._wire.xplane_pb2 import XSpace
+from tpuprof_hooks.errors import CaptureError
+
+# The repeats are bounded, or a long name would take quadratic time.
+_LAUNCH = re.compile(r"^(cu|hip)\w{0,60}Launch\w*$|[TG]pu\w{0,60}Executable::Execute|^tpu::System")
+
+
+@dataclass(frozen=True)
+class Profile:
+    space: Space
+    observations: Observations | None
+    # The Unix time of picosecond 0, where it is known.
+    origin_ns: int | None
+    # The capture proper. Ops outside it are left out.
+    start: int
+    end: int
+    programs: dict[str, Program]
+    ops: list[OpInfo]
+    # Only devices that ran something.
+    devices: list[DeviceWork]
+    host: host.HostTrace
+    # The job used an accelerator, and none of its work is in the capture.
+    accelerator_missing: bool
+
+    def ps(self, unix_ns: int) -> int:
+        return _ps(unix_ns, self.origin_ns or 0)
+
+    def unix_ns(self, ps: int) -> int | None:
+        return None if self.origin_ns is None else self.origin_ns + int(ps) // 1000
+
+
+def read_profile(proto: XSpace, progress: Progress | None = None) -> Profile:
+    space = Space(proto)
+    seen = observation_plane.decode(proto)
+    table = OpTable(read_programs(space))
+    events = space.host.events((*cpu.STATS, *host.STATS), names=cpu.is_read, progress=progress)
+    trace = host.HostTrace(space.host, events)
+    recorded = [read_accelerator(plane, table) for plane in accelerator_planes(space)]
+    devices = _job_work(recorded, table.ops, trace.compiles)
+    missing = False
+    if not devices:
+        # On Keras with JAX, TensorFlow's ops only feed data.
+        cpus = cpu.read_cpus(space.host, events, table, not seen or seen.framework != "jax")
+        devices = _job_work(cpus, table.ops, [])
+        missing = bool(space.host.named(_LAUNCH.search).any())
+        if seen:
+            # If our fence's op is there, the tracer works and the job was idle.
+            expected = any(device.platform != "cpu" for device in seen.devices)
+            works = any(len(work.op) for work in recorded)
+            missing = expected and not works and (missing or bool(seen.steps))
+        if missing:
+            devices = []
+
+    origin_ns = space.start_unix_ns or (seen.start_ns if seen else None)
+    if seen and origin_ns is not None:
+        first_ns = seen.steps[0].start_ns if seen.windowed and seen.steps else seen.start_ns
+        start, end = _ps(first_ns, origin_ns), _ps(max(first_ns, seen.end_ns), origin_ns)
+        devices = [inside for work in devices if len((inside := work.within(start, end)).op)]
+    else:
+        times = [(events.start, events.end), *((work.start, work.end) for work in devices)]
+        start = min((int(starts.min()) for starts, _ in times if len(starts)), default=0)
+        end = max((int(ends.max()) for _, ends in times if len(ends)), default=0)
+    programs = table.programs
+    return Profile(space, seen, origin_ns, start, end, programs, table.ops, devices, trace, missing)
+
+
+def _job_work(
+    devices: list[DeviceWork], ops: list[OpInfo], compiles: list[host.Compile]
+) -> list[DeviceWork]:
+    """Without our fence's op, and without the kernels that a GPU's compiler tries out."""
+    compiling = Intervals.of([c.start for c in compiles], [c.end for c in compiles])
+    stray = np.array([op.program_id is None for op in ops], bool)
+    fence = np.array([op.program == f"jit_{FENCE_NAME}" for op in ops], bool)
+    kept = (
+        work.where(~(fence[work.op] | (stray[work.op] & compiling.contains(work.start))))
+        for work in devices
+    )
+    return [work for work in kept if len(work.op)]
+
+
+def _ps(unix_ns: int, origin_ns: int) -> int:
+    ps = (unix_ns - origin_ns) * 1000
+    if abs(ps) > 2**61:
+        raise CaptureError("a host observation's time is out of range")
+    return ps

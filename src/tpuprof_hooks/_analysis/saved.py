@@ -1,0 +1,172 @@
+"""Finds saved captures, ours or anyone's, and explains them."""
+
+import contextlib
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from tpuprof_hooks._analysis import hosts
+from tpuprof_hooks._analysis.explain import explain
+from tpuprof_hooks._analysis.profile import read_profile
+from tpuprof_hooks._analysis.xspace import Progress, parse_xspace
+from tpuprof_hooks._util import units
+from tpuprof_hooks._util.console import describe
+from tpuprof_hooks._util.records import from_plain
+from tpuprof_hooks._util.storage import PROFILE_FOLDER, Location
+from tpuprof_hooks.errors import CaptureError
+from tpuprof_hooks.summary import FORMAT_VERSION, JobSummary, Summary
+
+# Protobuf's own limit.
+MOST_BYTES = 2**31 - 1
+_XPLANES = (".xplane.pb", ".xplane.pb.gz")
+_SUMMARY = ".summary.json"
+_DEEPEST_RUN = 2
+_MOST_RUNS = 200
+
+
+def summarize(
+    path: str | os.PathLike[str], *, progress: Progress | None = None
+) -> Summary | JobSummary:
+    """Explain a .xplane.pb file (gzipped too), a capture's folder, or a logdir's latest capture.
+
+    A folder of several hosts gives a JobSummary. `progress` is called with the share that is
+    done. Raises CaptureError if there is no capture there, or it is damaged.
+    """
+    with _naming(os.fspath(path)):
+        place = Location.parse(path)
+        folder = None if place.is_file() else _latest_session(place)
+    if folder is None:
+        return _read(place, progress)
+    files = _files_by_host(folder)
+    if len(files) > 1:
+        return _read_job(folder, files, progress)
+    (names,) = files.values()
+    summary = _read(folder / names[0], progress)
+    # Each host takes these by itself, so one alone is no sign that others are missing.
+    if summary.trigger in ("schedule", "block") and hosts.missing_ranks([summary]):
+        return hosts.compare([summary])
+    return summary
+
+
+@contextlib.contextmanager
+def _naming(what: object) -> Iterator[None]:
+    try:
+        yield
+    except CaptureError as error:
+        raise CaptureError(f"{what}: {error}") from None
+    except OSError as error:
+        raise CaptureError(f"{what}: {error.strerror or describe(error)}") from error
+    except Exception as error:  # Storage drivers raise their own kinds.
+        raise CaptureError(f"{what}: cannot be read ({describe(error)})") from error
+
+
+def _files_by_host(folder: Location) -> dict[str, list[str]]:
+    """For each host its XSpace, and then its stored summary, of those that are there."""
+    names = folder.names()
+    found: dict[str, list[str]] = {}
+    for suffix in (*_XPLANES, _SUMMARY):
+        for name in names:
+            if name.endswith(suffix) and not name.startswith("."):
+                found.setdefault(name.removesuffix(suffix), []).append(name)
+    return found
+
+
+def _latest_session(folder: Location) -> Location:
+    if _files_by_host(folder):
+        return folder
+    dated = [
+        ((session / next(iter(files.values()))[0]).modified(), _in_order(session), index, session)
+        for index, session in enumerate(_sessions(folder, _DEEPEST_RUN))
+        if (files := _files_by_host(session))
+    ]
+    if dated:
+        return max(dated)[-1]
+    if not folder.names() and not (isinstance(folder.where, os.PathLike) and folder.where.is_dir()):
+        raise CaptureError("there is no such file or folder")
+    raise CaptureError("there is no capture in it (no plugins/profile/*/*.xplane.pb)")
+
+
+def _in_order(session: Location) -> str:
+    """Object stores keep times in whole seconds. Within one, steps9 is before steps10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), session.name)
+
+
+def _sessions(folder: Location, depth: int) -> list[Location]:
+    """The sessions of a logdir, or of runs inside it, as with Keras's logs/train."""
+    if folder.name == PROFILE_FOLDER[1] and not folder.profiles.names():
+        return [folder / name for name in folder.names()]
+    found = [folder.profiles / name for name in folder.profiles.names()]
+    if not found and depth:
+        for name in folder.names()[-_MOST_RUNS:]:
+            found += _sessions(folder / name, depth - 1)
+    return found
+
+
+def _read(file: Location, progress: Progress | None = None) -> Summary:
+    with _naming(file):
+        if file.name.endswith(_SUMMARY):
+            return parse_summary(file.read())
+        space = parse_xspace(_content(file))
+        host = file.name.removesuffix(".gz").removesuffix(".pb").removesuffix(".xplane")
+        parts = str(file).replace(os.sep, "/").split("/")
+        session_id = parts[-2] if tuple(parts[-4:-2]) == PROFILE_FOLDER else None
+        return explain(read_profile(space, progress), session_id, host)
+
+
+def _content(file: Location) -> bytes:
+    too_large = CaptureError(f"it is over {units.size(MOST_BYTES)}, which protobuf cannot read")
+    if file.size() > MOST_BYTES:
+        raise too_large
+    data = file.read()
+    if data.startswith(b"\x1f\x8b"):
+        unpacked = io.BytesIO()
+        try:
+            with gzip.GzipFile(fileobj=io.BytesIO(data)) as packed:
+                while chunk := packed.read(1 << 24):
+                    if unpacked.write(chunk) and unpacked.tell() > MOST_BYTES:
+                        raise too_large
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            raise CaptureError("the gzip file is cut short or damaged") from None
+        data = unpacked.getvalue()
+    return data
+
+
+def parse_summary(data: bytes) -> Summary:
+    try:
+        stored = json.loads(data)
+        if stored["format_version"] <= FORMAT_VERSION:
+            return from_plain(Summary, stored)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise CaptureError("it is not a summary, or it is damaged") from None
+    raise CaptureError("it has a newer format; upgrade tpuprof-hooks to read it")
+
+
+def _read_job(
+    folder: Location, files: dict[str, list[str]], progress: Progress | None
+) -> JobSummary:
+    """A job's hosts have analysed their own captures, so their stored summaries serve."""
+
+    def stored(names: list[str]) -> Summary | None:
+        with contextlib.suppress(CaptureError):
+            summary = _read(folder / names[-1]) if names[-1].endswith(_SUMMARY) else None
+            return summary if summary and (summary.devices or len(names) == 1) else None
+        return None
+
+    summaries, problems = [], []
+    with ThreadPoolExecutor(16 if isinstance(folder.where, str) else 1) as pool:
+        results = zip(files.values(), pool.map(stored, files.values()), strict=True)
+        for index, (names, summary) in enumerate(results):
+            try:
+                summaries.append(summary or _read(folder / names[0]))
+            except CaptureError as error:
+                problems.append(f"{error}.")
+            if progress:
+                progress((index + 1) / len(files))
+    if not summaries:
+        raise CaptureError(problems[0].rstrip("."))
+    return hosts.compare(summaries, problems)

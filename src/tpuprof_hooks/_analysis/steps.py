@@ -1,0 +1,161 @@
+"""Finds when each step really began and ended.
+
+The host can be dozens of steps ahead of the device. So a step ends when both are done with
+it: the host has moved on, and the device has finished the programs that the step called.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tpuprof_hooks._analysis.accelerators import accelerator_planes, device_timed
+from tpuprof_hooks._analysis.columns import ABSENT
+from tpuprof_hooks._analysis.intervals import Intervals, Ints, groups
+from tpuprof_hooks._analysis.profile import Profile
+from tpuprof_hooks._analysis.runs import Dispatches, read_dispatches
+from tpuprof_hooks._analysis.work import Runs
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Entry i stands for `counts[i]` steps from `numbers[i]` on, from edge i to edge i + 1."""
+
+    numbers: list[int]
+    counts: list[int]
+    edges: Ints
+    # When the host began each entry, which may be long before.
+    host_edges: Ints
+    inferred: bool = False
+    # When a device had work in hand, running or queued. The host is not to blame for that time.
+    queued: Intervals = Intervals.of()  # noqa: RUF009
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def first(self, count: int) -> "Steps":
+        edges, host_edges = self.edges[: count + 1], self.host_edges[: count + 1]
+        numbers, counts = self.numbers[:count], self.counts[:count]
+        return replace(self, numbers=numbers, counts=counts, edges=edges, host_edges=host_edges)
+
+
+def find_steps(profile: Profile) -> Steps:
+    """The steps of a capture. With none, the result's two edges are those of the capture."""
+    seen = profile.observations
+    marked = _observed_marks(profile) if seen and seen.steps else None
+    # Our first mark comes right after a fence, so nothing earlier is still running.
+    since = int(marked.edges[0]) if marked else profile.start
+    drained = bool(seen and seen.drained)
+    dispatches = read_dispatches(profile, since, drained)
+    steps = None
+    if not marked:
+        steps, marked = _device_steps(profile), _native_marks(profile)
+    if not steps and marked:
+        steps = _settled(marked, dispatches, drained)
+        if seen and seen.ends_with_step and len(steps) == len(marked):
+            last_op = max((int(device.end.max()) for device in profile.devices), default=since)
+            finished = min(last_op, profile.end) if profile.devices else profile.end
+            steps.edges[-1] = max(steps.edges[-1], finished)
+    whole = np.array([profile.start, profile.end])
+    steps = steps or _inferred(profile, dispatches) or Steps([], [], whole, whole)
+    return replace(steps, queued=Intervals.union(map(_queued, dispatches)))
+
+
+def _observed_marks(profile: Profile) -> Steps | None:
+    assert profile.observations
+    marks = [mark for mark in profile.observations.steps if mark.end_ns is not None]
+    if not marks:
+        return None
+    times = [*(mark.start_ns for mark in marks), marks[-1].end_ns or 0]
+    edges = np.maximum.accumulate(np.array([profile.ps(time) for time in times]))
+    return Steps([m.number for m in marks], [m.count for m in marks], edges, edges)
+
+
+def _native_marks(profile: Profile) -> Steps | None:
+    marks = profile.host.marks
+    marks = marks[(marks.start >= profile.start) & (marks.start < profile.end)]
+    if not len(marks):
+        return None
+    edges = np.append(marks.start, marks.end[-1])
+    numbers = marks.stat("step_num").tolist()
+    if numbers != sorted(set(numbers)):  # They begin again in each epoch.
+        numbers = list(range(numbers[0], numbers[0] + len(marks)))
+    return Steps(numbers, [1] * len(marks), edges, edges)
+
+
+def _device_steps(profile: Profile) -> Steps | None:
+    """The steps on a device's own Steps line; of several, the one with the most and slowest."""
+    found = []
+    for plane in accelerator_planes(profile.space):
+        events = device_timed(plane, "Steps")
+        events = events[np.argsort(events.start, kind="stable")]
+        events = events[(events.end > profile.start) & (events.start < profile.end)]
+        if len(events):
+            names = [plane.names[index].rpartition(" ")[2] for index in events.name.tolist()]
+            stated = zip(events.stat("step_num").tolist(), names, strict=True)
+            numbers = [
+                number if number != ABSENT else int(name[:18]) if name.isdecimal() else row
+                for row, (number, name) in enumerate(stated)
+            ]
+            edges = np.append(events.start, events.end[-1])
+            found.append(Steps(numbers, [1] * len(events), edges, edges))
+    return max(found, key=lambda steps: (len(steps), np.ptp(steps.edges)), default=None)
+
+
+def _settled(marked: Steps, dispatches: list[Dispatches], drained: bool) -> Steps:
+    """Move each host edge to when the device finished the work called before it."""
+    host, count = marked.host_edges, len(marked)
+    edges = host.copy()
+    main = max(dispatches, key=lambda d: d.total_ps, default=None)
+    finished = count
+    for dispatch in dispatches:
+        ends, earlier, matched = dispatch.runs.end, dispatch.earlier, dispatch.matched
+        calls = dispatch.call_start
+        is_main = main is not None and dispatch.key == main.key
+        if matched and (is_main or len(calls) == len(ends)):
+            edge = np.append(np.zeros(earlier, np.int64), np.searchsorted(host, calls[:matched]))
+            if is_main and not drained and matched < len(calls):
+                finished = min(finished, int(np.searchsorted(host, calls[matched])) - 1)
+        elif is_main and len(ends) % count == 0:
+            edge = np.arange(len(ends)) // (len(ends) // count) + 1
+        else:
+            edge = np.searchsorted(host, dispatch.runs.start)
+        np.maximum.at(edges, edge[edge <= count], ends[edge <= count])
+    return replace(marked, edges=np.maximum.accumulate(edges)).first(max(finished, 0))
+
+
+def _inferred(profile: Profile, dispatches: list[Dispatches]) -> Steps | None:
+    """A step for each execution of the repeated program that took the most time."""
+    repeated = [d for d in dispatches if len(d.runs.end) > 1] or _repeated_calls(profile)
+    if not repeated:
+        return None
+    main = max(repeated, key=lambda d: d.total_ps)
+    runs = main.runs
+    calls = main.call_start if len(main.call_start) == len(runs.end) else runs.start
+    # The first step is given the usual lead-in, such as loading its batch, and no more: what
+    # comes before that is set-up.
+    lead = int(np.median(np.maximum(calls[1:] - runs.end[:-1], 0)))
+    start = max(min(calls[0], runs.start[0]) - lead, profile.start)
+    edges = np.maximum.accumulate(np.append(start, runs.end))
+    host_edges = np.minimum(edges, np.concatenate(([start], calls[1:], runs.end[-1:])))
+    count = len(runs.end)
+    return Steps(list(range(count)), [1] * count, edges, host_edges, inferred=True)
+
+
+def _repeated_calls(profile: Profile) -> list[Dispatches]:
+    """Without XLA, a TensorFlow function has done its work when its call returns."""
+    calls = profile.host.calls
+    found = []
+    for index, rows in groups(calls.function) if profile.devices else ():
+        rows = rows[(calls.start[rows] >= profile.start) & (calls.start[rows] < profile.end)]
+        if index >= 0 and len(rows) > 1:
+            start, end = calls.start[rows], calls.end[rows]
+            found.append(Dispatches(calls.functions[index], Runs(start, end), start, end))
+    return found
+
+
+def _queued(dispatch: Dispatches) -> Intervals:
+    runs = dispatch.runs
+    start = runs.start
+    if len(dispatch.call_end) == len(runs.end):
+        start = np.minimum(start, dispatch.call_end)
+    return Intervals.of(start, runs.end)

@@ -1,0 +1,114 @@
+"""Adds the ops up: by op, by category, by scope and by device."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tpuprof_hooks._analysis.intervals import PS_PER_S, Intervals
+from tpuprof_hooks._analysis.profile import Profile
+from tpuprof_hooks._analysis.work import DeviceWork, OpInfo
+from tpuprof_hooks._model.observations import DeviceInfo
+from tpuprof_hooks.summary import Device, Op, Total
+
+
+@dataclass(frozen=True)
+class OpTotal:
+    info: OpInfo
+    count: int
+    self_time_s: float
+
+
+def op_totals(profile: Profile) -> list[OpTotal]:
+    size = len(profile.ops)
+    counts, self_ps = np.zeros(size, np.int64), np.zeros(size)
+    for device in profile.devices:
+        counts += np.bincount(device.op, minlength=size)
+        self_ps += np.bincount(device.op, device.self_ps, size)
+    rows = zip(profile.ops, counts.tolist(), (self_ps / PS_PER_S).tolist(), strict=True)
+    return [OpTotal(*row) for row in rows if row[1]]
+
+
+def ranked_ops(totals: list[OpTotal]) -> tuple[Op, ...]:
+    """By falling self time. A GPU kernel that serves several scopes is one op, without a scope."""
+    merged: dict[object, list[OpTotal]] = defaultdict(list)
+    for total in totals:
+        info = total.info
+        merged[info.program_id or info.program, info.name, info.launch].append(total)
+    ops = []
+    for parts in merged.values():
+        info = parts[0].info
+        scopes, categories = {p.info.scope for p in parts}, {p.info.category for p in parts}
+        ops.append(
+            Op(
+                name=info.name,
+                program_id=info.program_id,
+                scope=scopes.pop() if len(scopes) == 1 else None,
+                category=categories.pop() if len(categories) == 1 else None,
+                count=sum(part.count for part in parts),
+                self_time_s=sum(part.self_time_s for part in parts),
+                source=info.source,
+                program=info.program,
+            )
+        )
+    return tuple(sorted(ops, key=lambda op: (-op.self_time_s, op.name, op.program_id or "")))
+
+
+def totals_by(totals: list[OpTotal], key: Callable[[OpInfo], str | None]) -> tuple[Total, ...]:
+    seconds: dict[str, float] = defaultdict(float)
+    for total in totals:
+        if name := key(total.info):
+            seconds[name] += total.self_time_s
+    return tuple(Total(*item) for item in sorted(seconds.items(), key=lambda i: (-i[1], i[0])))
+
+
+def device_totals(profile: Profile, span: Intervals) -> tuple[Device, ...]:
+    """Each device's figures over `span`. A device whose ops are missing has none.
+
+    Another tool's capture has no known edges, so there the span is from first op to last.
+    """
+    known = profile.observations.devices if profile.observations else ()
+    infos = {f"{info.platform.upper()}:{index}": info for index, info in enumerate(known)}
+    if not profile.devices:
+        return tuple(
+            Device(name, info.kind, None, None, peak_memory_bytes=info.peak_memory_bytes)
+            for name, info in infos.items()
+        )
+    peaks = profile.host.peak_memory()
+    devices = []
+    for work in profile.devices:
+        info = infos.get(work.name, DeviceInfo(""))
+        if not profile.observations:
+            span = Intervals.of(work.busy.start[:1], work.busy.end[-1:])
+        seconds = span.seconds
+        devices.append(
+            Device(
+                name=work.name,
+                kind=info.kind or work.kind,
+                busy_s=work.busy.seconds,
+                idle_fraction=1 - (work.busy & span).seconds / seconds if seconds else None,
+                flop_utilization=_share(profile, work, span, "flops", work.peak_flops_per_s),
+                bandwidth_utilization=_share(
+                    profile, work, span, "memory_bytes", work.peak_bytes_per_s
+                ),
+                peak_memory_bytes=info.peak_memory_bytes or peaks.get(work.name),
+            )
+        )
+    return tuple(devices)
+
+
+def _share(
+    profile: Profile, work: DeviceWork, span: Intervals, amount: str, peak_per_s: float | None
+) -> float | None:
+    """What the ops did in `span`, over what the device could have done."""
+    if not peak_per_s or not span.seconds:
+        return None
+    counts = np.bincount(work.op[span.contains(work.start)], minlength=len(profile.ops)).tolist()
+    # A loop's figures repeat those of its body.
+    done = [
+        count * getattr(op, amount)
+        for op, count in zip(profile.ops, counts, strict=True)
+        if count and getattr(op, amount) is not None and not op.is_control_flow
+    ]
+    return float(sum(done) / (peak_per_s * span.seconds)) if done else None

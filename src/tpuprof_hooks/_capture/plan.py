@@ -1,0 +1,80 @@
+"""One capture that somebody wants, whoever that is."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from opentelemetry.trace import SpanContext
+
+from tpuprof_hooks._options.options import Options
+from tpuprof_hooks._options.schedule import Window
+from tpuprof_hooks._util.storage import Location
+from tpuprof_hooks._wire.tpu_profiler_pb2 import ProfileRequest
+from tpuprof_hooks.summary import Capture, Trigger
+
+
+class BusyError(Exception):
+    """The profiler is in use. The message says by what."""
+
+
+class NotCapturedError(Exception):
+    """A capture that was accepted did not happen. The message says why."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a remote caller gets."""
+
+    capture: Capture
+    # A serialised ProfileResponse, without tool data.
+    fields: bytes
+    # By result name. None if they are too large to send.
+    results: dict[str, bytes] | None
+
+
+@dataclass
+class Plan:
+    trigger: Trigger
+    request: ProfileRequest
+    # The steps to capture. With neither these nor `step_count`, recording starts at once.
+    window: Window | None = None
+    # As many steps, from the next one that begins.
+    step_count: int | None = None
+    # Asked on the training thread, just before the first step: is it still wanted?
+    confirm: Callable[[], bool] | None = None
+    # The span that this capture continues (a remote caller's), or the one that it links to.
+    parent: SpanContext | None = None
+    link: SpanContext | None = None
+    # The rest is for remote captures.
+    root: Location | None = None
+    # Fill encoded_trace, computation_graph and hlo_metadata.
+    full_reply: bool = False
+    reply: "Future[Reply]" = field(default_factory=Future)
+
+    def fail(self, error: Exception) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(error)
+
+
+def local_request(options: Options) -> ProfileRequest:
+    """The request that a front door's options stand for."""
+    request = ProfileRequest(
+        tools=list(dict.fromkeys([*options.tools, *options.tool_options])),
+        max_events=options.max_events,
+        session_id=options.session_id or "",
+    )
+    for tool, settings in options.tool_options.items():
+        request.tool_options[tool].output_formats = settings.output_formats
+        request.tool_options[tool].save_to_repo = settings.save_to_repo
+    request.opts.include_dataset_ops = options.include_dataset_ops
+    set_default_levels(request, options)
+    return request
+
+
+def set_default_levels(request: ProfileRequest, options: Options) -> None:
+    """Give a request the job's tracer levels, unless it states its own."""
+    if not request.opts.version:
+        request.opts.version = 1
+        request.opts.host_tracer_level = options.host_tracer_level
+        request.opts.device_tracer_level = options.device_tracer_level
+        request.opts.python_tracer_level = options.python_tracer_level

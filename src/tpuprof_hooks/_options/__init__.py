@@ -1,0 +1,1 @@
+"""Options: read as people give them, and checked once."""

@@ -1,0 +1,225 @@
+"""The options of both front doors, checked once, at construction."""
+
+import dataclasses
+import difflib
+import functools
+import ipaddress
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypedDict
+
+from tpuprof_hooks._options import catalog, parsing
+from tpuprof_hooks._options.schedule import Schedule, Window
+from tpuprof_hooks._util.storage import Location
+from tpuprof_hooks.errors import OptionError
+from tpuprof_hooks.summary import Capture
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+
+_PREFIX = "TPUPROF_"
+DEFAULT_WINDOW_STEPS = 10
+
+PathLike = str | os.PathLike[str]
+
+
+class Keywords(TypedDict, total=False):
+    """What `capture()` and `TPUProfileCallback` take. docs/options.md describes each."""
+
+    steps: SupportsIndex | str | Sequence[SupportsIndex | Sequence[SupportsIndex]] | None
+    every_steps: SupportsIndex | None
+    on_slowdown: bool
+    logdir: PathLike
+    tools: str | Iterable[str]
+    tool_options: Mapping[str, Mapping[str, Any]]
+    max_events: SupportsIndex
+    include_dataset_ops: bool
+    session_id: str | None
+    host_tracer_level: SupportsIndex
+    device_tracer_level: SupportsIndex
+    python_tracer_level: SupportsIndex
+    address: str | int | None
+    tracer_provider: "TracerProvider | None"
+    meter_provider: "MeterProvider | None"
+    ranks: SupportsIndex | str | Iterable[SupportsIndex] | None
+    on_capture: Callable[[Capture], object] | None
+    quiet: bool
+    max_duration_secs: float
+    close_timeout_secs: float
+    slowdown_cooldown_secs: float
+    slowdown_max_captures: SupportsIndex
+    slowdown_max_bytes: SupportsIndex
+    token: str | None
+    tls_cert: PathLike | None
+    tls_key: PathLike | None
+    tls_client_ca: PathLike | None
+    allow_insecure: bool
+
+
+@dataclass(frozen=True)
+class ToolOptions:
+    output_formats: str = ""
+    save_to_repo: bool = False
+
+
+def _tool(name: Any) -> str:
+    tool = catalog.known(name)
+    if tool in catalog.XPROF_TOOLS and not catalog.has_xprof():
+        raise ValueError(f"{tool} comes from xprof: {catalog.INSTALL_XPROF}")
+    return tool
+
+
+def _tools(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(_tool, parsing.items(value))))
+
+
+def _tool_options(value: Any) -> dict[str, ToolOptions]:
+    known = [f.name for f in dataclasses.fields(ToolOptions)]
+    found = {}
+    for name, given in parsing.mapping(value).items():
+        tool, settings = _tool(name), parsing.mapping(given)
+        for key in settings.keys() - known:
+            raise ValueError(f"a tool has no option {key!r}. {parsing.suggestion(str(key), known)}")
+        formats = ",".join(map(str, parsing.items(settings.get("output_formats") or "")))
+        catalog.formats(tool, formats)
+        found[tool] = ToolOptions(formats, parsing.flag(settings.get("save_to_repo", False)))
+    return found
+
+
+def _token(value: Any) -> str:
+    if not (isinstance(value, str) and value and value.isascii() and value.isprintable()):
+        raise ValueError("give printable ASCII text")
+    return value
+
+
+def _option(read: Callable[[Any], Any], default: Any = None, *, secret: bool = False) -> Any:
+    return field(repr=not secret, metadata={"read": read, "default": default})
+
+
+def _up_to(most: int) -> Callable[[Any], int]:
+    return functools.partial(parsing.integer, most=most)
+
+
+_positive = functools.partial(parsing.integer, least=1)
+
+
+@dataclass(frozen=True)
+class Options:
+    steps: tuple[Window, ...] | None = _option(parsing.windows)
+    every_steps: int | None = _option(_positive)
+    on_slowdown: bool = _option(parsing.flag, False)
+    logdir: Location = _option(Location.writable_logdir, "logs")
+    tools: tuple[str, ...] = _option(_tools, (catalog.XPLANE, catalog.SUMMARY))
+    tool_options: Mapping[str, ToolOptions] = _option(_tool_options, {})
+    max_events: int = _option(parsing.integer, 0)
+    include_dataset_ops: bool = _option(parsing.flag, False)
+    session_id: str | None = _option(parsing.file_name)
+    host_tracer_level: int = _option(_up_to(3), 2)
+    device_tracer_level: int = _option(_up_to(3), 1)
+    python_tracer_level: int = _option(_up_to(1), 0)
+    address: str | None = _option(parsing.address, "127.0.0.1:0")
+    tracer_provider: "TracerProvider | None" = _option(
+        parsing.having("get_tracer", "a TracerProvider")
+    )
+    meter_provider: "MeterProvider | None" = _option(parsing.having("get_meter", "a MeterProvider"))
+    ranks: frozenset[int] | None = _option(parsing.ranks)
+    on_capture: Callable[[Capture], object] | None = _option(
+        parsing.having("__call__", "a function")
+    )
+    quiet: bool = _option(parsing.flag, False)
+    max_duration_secs: float = _option(parsing.seconds, 300)
+    close_timeout_secs: float = _option(parsing.seconds, 60)
+    slowdown_cooldown_secs: float = _option(parsing.seconds, 300)
+    slowdown_max_captures: int = _option(_positive, 50)
+    slowdown_max_bytes: int = _option(_positive, 2_000_000_000)
+    token: str | None = _option(_token, secret=True)
+    tls_cert: bytes | None = _option(parsing.file_content)
+    tls_key: bytes | None = _option(parsing.file_content, secret=True)
+    tls_client_ca: bytes | None = _option(parsing.file_content)
+    allow_insecure: bool = _option(parsing.flag, False)
+
+    @property
+    def schedule(self) -> Schedule:
+        if self.steps is None and (period := self.every_steps):
+            length = max(1, min(DEFAULT_WINDOW_STEPS, period // 2))
+            return Schedule((Window(period, period + length - 1),), period)
+        return Schedule(self.steps or (), self.every_steps)
+
+    @property
+    def picks_steps(self) -> bool:
+        return self.steps is not None or self.every_steps is not None or self.on_slowdown
+
+
+def is_disabled() -> bool:
+    name = f"{_PREFIX}DISABLED"
+    text = parsing.unquoted(os.environ.get(name, ""))
+    return bool(text) and bool(parsing.checked(name, text, parsing.flag))
+
+
+def resolve(given: Mapping[str, Any]) -> Options:
+    """Options from keywords, then the environment, then the defaults. Raises OptionError."""
+    fields = {f.name: f for f in dataclasses.fields(Options)}
+    _check_names(given, fields)
+    values = {}
+    for name, spec in fields.items():
+        label, value = name, given.get(name)
+        # For `address`, None is a choice: no server.
+        if value is None and not (name == "address" and name in given):
+            variable = _PREFIX + name.upper()
+            text = parsing.unquoted(os.environ.get(variable, ""))
+            label, value = (variable, text) if text else (name, spec.metadata["default"])
+        read = spec.metadata["read"]
+        values[name] = (
+            None if value is None else parsing.checked(label, value, read, shown=spec.repr)
+        )
+    options = Options(**values)  # type: ignore[arg-type]
+    _check_period(options)
+    _check_access(options)
+    return options
+
+
+def _check_names(given: Mapping[str, Any], known: Iterable[str]) -> None:
+    for name in given.keys() - known:
+        raise OptionError(f"{name} is not an option. {parsing.suggestion(name, known)}")
+    names = [name.upper() for name in (*known, "disabled")]
+    for variable in os.environ:
+        name = variable.removeprefix(_PREFIX)
+        # Only a near miss is an error: Kubernetes sets TPUPROF_PORT for a service of that name.
+        if name != variable and name not in names:
+            for meant in difflib.get_close_matches(name.upper(), names, n=1, cutoff=0.78):
+                raise OptionError(f"{variable} is not an option. Did you mean {_PREFIX}{meant}?")
+
+
+def _check_period(options: Options) -> None:
+    if options.steps and options.every_steps:
+        span = Window(options.steps[0].first, options.steps[-1].last)
+        if options.every_steps < (length := span.last - span.first + 1):
+            raise OptionError(
+                f"every_steps={options.every_steps}: {span} would overlap their own repeat. "
+                f"Give {length} or more."
+            )
+
+
+def is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _check_access(options: Options) -> None:
+    tls = options.tls_cert is not None
+    if tls != (options.tls_key is not None) or (options.tls_client_ca and not tls):
+        raise OptionError("TLS needs both tls_cert and tls_key. Give the one that is missing.")
+    for name in ("tls_cert", "tls_key", "tls_client_ca"):
+        if (content := getattr(options, name)) is not None and b"-----BEGIN" not in content:
+            raise OptionError(f"{name} is not a PEM file. Convert it with openssl.")
+    guarded = tls and (options.token or options.tls_client_ca)
+    if options.address and not (is_loopback(options.address) or guarded or options.allow_insecure):
+        raise OptionError(
+            f"address={options.address!r} lets other machines profile this job. Give tls_cert and "
+            "tls_key with a token or tls_client_ca; or, on a trusted network, allow_insecure=True."
+        )

@@ -1,0 +1,75 @@
+"""A capture in a few lines, for the training job's own terminal."""
+
+import os
+import shlex
+from pathlib import Path
+
+from tpuprof_hooks._util import units
+from tpuprof_hooks._util.storage import PROFILE_FOLDER
+from tpuprof_hooks.summary import Capture, Finding, Op, Summary
+
+_MOST_FINDINGS = 4
+
+
+def idle_fraction(summary: Summary) -> float | None:
+    """During the steps, pauses aside; or without steps, during the capture."""
+    working = [summary.mean_part_s(part) for part in ("device_s", "collective_s")]
+    if summary.step_time_s and None not in working:
+        total = summary.step_time_s.mean - (summary.mean_part_s("paused_s") or 0)
+        return max(1 - sum(filter(None, working)) / total, 0) if total > 0 else None
+    known = [d.idle_fraction for d in summary.devices if d.idle_fraction is not None]
+    return sum(known) / len(known) if known else None
+
+
+def headline(summary: Summary) -> str:
+    """Such as "steps 100-110 took 41.2 ms each; the device was idle 72% of the time"."""
+    steps, times = summary.steps, summary.step_time_s
+    if times is None:
+        length = f"{units.duration(summary.duration_s)} " if summary.duration_s else ""
+        unread = not summary.devices and any(f.severity == "warning" for f in summary.findings)
+        text = f"{length}recorded" + ("" if unread else ", with no steps found")
+    else:
+        which = units.numbered("step", [step.number for step in steps])
+        if summary.steps_inferred:
+            which = f"{units.counted(len(steps), 'step')}, inferred from the repeated program,"
+        text = f"{which} took {units.duration(times.mean)}"
+        if len(steps) > 1:
+            uneven = times.max > 2 * times.p50
+            text += f" on average (median {units.duration(times.p50)})" if uneven else " each"
+        if (paused := summary.mean_part_s("paused_s") or 0) > 0.05 * times.mean:
+            text += f", {units.duration(paused)} of it between epochs"
+    if (idle := idle_fraction(summary)) is not None:
+        devices = "device was" if len(summary.devices) == 1 else "devices were"
+        text += f"; the {devices} idle {idle:.0%} of the time"
+    return text
+
+
+def op_label(op: Op, longest: int = 60) -> str:
+    return op.name if len(op.name) <= longest else f"{op.name[: longest - 3]}..."
+
+
+def finding_line(finding: Finding) -> str:
+    if finding.severity == "warning":
+        return f"{finding.kind}  {finding.message} {finding.advice}"
+    return f"{finding.kind} (info)  {finding.message}"
+
+
+def brief(capture: Capture) -> list[str]:
+    summary = capture.summary
+    rank = f"rank {summary.rank}: " if summary.process_count != 1 else ""
+    lines = [f"tpuprof: {rank}{headline(summary)}"]
+    lines += [f"  {finding_line(finding)}" for finding in summary.findings[:_MOST_FINDINGS]]
+    if total := sum(op.self_time_s for op in summary.ops):
+        shares = (f"{op_label(op, 32)} {op.self_time_s / total:.0%}" for op in summary.ops[:3])
+        lines.append(f"  top ops: {', '.join(shares)}")
+    path = _shortened(capture.path)
+    logdir, found, _ = f"./{path}".rpartition("/{}/{}/".format(*PROFILE_FOLDER))
+    view = f"   view it with: xprof --logdir {shlex.quote(logdir[2:] or '.')}" if found else ""
+    return [*lines, f"  profile: {path}{view}"]
+
+
+def _shortened(path: Path | str) -> str:
+    try:
+        return os.fspath(path.relative_to(Path.cwd())) if isinstance(path, Path) else path
+    except (ValueError, OSError):
+        return str(path)

@@ -1,0 +1,128 @@
+"""One page that needs no network and no script. Everything from a capture is escaped."""
+
+import html
+import math
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from statistics import fmean
+
+from tpuprof_hooks._analysis.hosts import host_name
+from tpuprof_hooks._report import tables
+from tpuprof_hooks._report.tables import Table
+from tpuprof_hooks._util import units
+from tpuprof_hooks.summary import STEP_PARTS, Finding, JobSummary, Step, Summary
+
+_ROWS = 12
+_MOST_BARS = 100
+_LABELS = STEP_PARTS | {"unknown": "not broken down"}
+
+_Bar = tuple[str, Mapping[str, float]]
+
+
+def _escape(text: object) -> str:
+    return html.escape(units.printable(str(text)))
+
+
+def page(report: Summary | JobSummary) -> str:
+    return (
+        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
+        f"<title>tpuprof: {_escape(tables.verdict(report))}</title>\n"
+        "<style>body { margin: 0 } "
+        "@media (prefers-color-scheme: dark) { body { background: #161b24 } }</style>\n"
+        f"<body>\n{fragment(report)}\n</body>\n</html>\n"
+    )
+
+
+def fragment(report: Summary | JobSummary) -> str:
+    """The report, with styles that reach nothing around it, as a notebook needs."""
+    first = report if isinstance(report, Summary) else report.hosts[0]
+    names = filter(None, (first.session_id, first.host if first is report else None))
+    verdict, found = tables.verdict(report), tables.findings(report)
+    parts = [
+        f"<h1>{_escape(verdict[:1].upper() + verdict[1:])}</h1>",
+        f'<p class="soft">{_escape(" · ".join(names))}</p>',
+    ]
+    if first.steps and not any(finding.severity == "warning" for _, finding in found):
+        parts.append('<div class="finding good"><b>No warnings</b></div>')
+    parts += [_finding(label, finding) for label, finding in found]
+    if isinstance(report, JobSummary):
+        bars = [(host_name(h), _mean_parts(h.steps)) for h in tables.shown_hosts(report) if h.steps]
+        parts += [_chart("The mean step on each host", bars), _table(tables.hosts(report))]
+        parts.append(_ops(first, f" on {host_name(first)}"))
+    else:
+        parts += [_chart("Where each step's time went", _step_bars(report.steps)), _ops(report)]
+        parts.append(_table(tables.devices(report)))
+    css = resources.files("tpuprof_hooks._report").joinpath("page.css").read_text()
+    return "\n".join([f'<div class="tpuprof">\n<style>\n{css}</style>', *parts, "</div>"])
+
+
+def _finding(label: str, finding: Finding) -> str:
+    source = finding.source
+    place = f'<p class="soft">{_escape(f"{source.file}:{source.line}")}</p>' if source else ""
+    return (
+        f'<div class="finding {_escape(finding.severity)}"><p><b>{_escape(label)}</b> '
+        f"{_escape(finding.message)}</p><p>{_escape(finding.advice)}</p>{place}</div>"
+    )
+
+
+def _ops(summary: Summary, suffix: str = "") -> str:
+    pair = "".join(f"<div>{_table(table, suffix)}</div>" for table in tables.totals(summary, 8))
+    return f'{_table(tables.ops(summary, _ROWS), suffix)}\n<div class="pair">{pair}</div>'
+
+
+def _mean_parts(steps: Sequence[Step]) -> dict[str, float]:
+    if any(step.device_s is None for step in steps):
+        return {"unknown": fmean(step.duration_s for step in steps)}
+    return {part: fmean(getattr(step, part) or 0.0 for step in steps) for part in STEP_PARTS}
+
+
+def _step_bars(steps: Sequence[Step]) -> list[_Bar]:
+    """A bar for each step; in a long capture, for the mean of each few."""
+    size = max(math.ceil(len(steps) / _MOST_BARS), 1)
+    groups = [steps[first : first + size] for first in range(0, len(steps), size)]
+    return [(units.numbered("step", [s.number for s in g], 1), _mean_parts(g)) for g in groups]
+
+
+def _chart(title: str, bars: Sequence[_Bar]) -> str:
+    longest = max((sum(parts.values()) for _, parts in bars), default=0)
+    if not longest:
+        return ""
+    legend = "".join(
+        f'<span><i style="background: var(--{part})"></i>{label}</span>'
+        for part, label in _LABELS.items()
+        if any(parts.get(part) for _, parts in bars)
+    )
+    rows = []
+    for name, parts in bars:
+        segments = "".join(
+            f'<div style="width: {100 * seconds / longest:.2f}%; background: var(--{part})" '
+            f'title="{_LABELS[part]}: {units.duration(seconds)}"></div>'
+            for part, seconds in parts.items()
+            if seconds
+        )
+        total = units.duration(sum(parts.values()))
+        rows.append(
+            f'<span>{_escape(name)}</span><div class="bar">{segments}</div><span>{total}</span>'
+        )
+    grid = "\n".join(rows)
+    return (
+        f'<h2>{title}</h2>\n<div class="legend">{legend}</div>\n<div class="bars">\n{grid}\n</div>'
+    )
+
+
+def _table(table: Table, suffix: str = "") -> str:
+    if not table.rows:
+        return ""
+    classes = [' class="figure"' if header.endswith(">") else "" for header in table.headers]
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        pairs = zip(classes, cells, strict=True)
+        return "<tr>" + "".join(f"<{tag}{kind}>{_escape(cell)}</{tag}>" for kind, cell in pairs)
+
+    rows = [row("th", [h.removesuffix(">") for h in table.headers])]
+    body = "\n".join(rows + [row("td", cells) for cells in table.rows])
+    title = _escape(table.title + suffix)
+    return f'<h2>{title}</h2>\n<div class="scroll"><table>\n{body}\n</table></div>'

@@ -1,0 +1,98 @@
+"""Draws reports in a terminal. Names are passed as Text, so none is read as markup."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from tpuprof_hooks._analysis.diff import Diff
+from tpuprof_hooks._report import tables
+from tpuprof_hooks._report.tables import Table
+from tpuprof_hooks._util import units
+from tpuprof_hooks.summary import STEP_PARTS, Finding, JobSummary, Summary
+
+_ROWS = 10
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(units.printable(text), style)
+
+
+def _console() -> Console:
+    console = Console(highlight=False)
+    return console if console.is_terminal else Console(highlight=False, width=160)
+
+
+def print_summary(report: Summary | JobSummary) -> None:
+    console = _console()
+    first = report if isinstance(report, Summary) else report.hosts[0]
+    names = [first.session_id, first.host if first is report else None]
+    console.print(_text(tables.verdict(report), "bold"), soft_wrap=True)
+    console.print(_text(", ".join(filter(None, names)), "dim"), soft_wrap=True)
+    found = tables.findings(report)
+    _print_findings(console, found)
+    if first.steps and not any(finding.severity == "warning" for _, finding in found):
+        console.print("\nNo warnings.", style="green")
+    if isinstance(report, JobSummary):
+        print_tables([tables.hosts(report)])
+    else:
+        parts = [tables.step_parts(report), tables.devices(report), tables.ops(report, _ROWS)]
+        print_tables([*parts, *tables.totals(report, _ROWS // 2)])
+
+
+def print_diff(result: Diff) -> None:
+    console, step = _console(), result.step_time_s
+    before, after = units.duration(step.before_s or 0), units.duration(step.after_s or 0)
+    text = f"The step went from {before} to {after} ({result.change_percent:+.1f}%)"
+    if (largest := result.parts[0]).change_s:
+        amount = (
+            f"{units.duration(abs(largest.change_s))} {'more' if largest.change_s > 0 else 'less'}"
+        )
+        text += f"; the largest change is {amount} {STEP_PARTS[largest.name]} time"
+    console.print(_text(text, "bold"), soft_wrap=True)
+    _print_findings(console, [(f"new: {f.kind}", f) for f in result.new_findings])
+    for finding in result.gone_findings:
+        console.print(_text(f"gone: {finding.kind}", "green"))
+    print_tables(tables.changes(result, _ROWS))
+
+
+def _print_findings(console: Console, findings: Iterable[tuple[str, Finding]]) -> None:
+    for label, finding in findings:
+        warning = finding.severity == "warning"
+        console.print()
+        console.print(
+            _text(label if warning else f"{label} (info)", "bold yellow" if warning else "cyan")
+        )
+        for line in (finding.message, finding.advice):
+            console.print(Padding(_text(line), (0, 0, 0, 2), expand=False))
+
+
+def print_tables(all_tables: Iterable[Table]) -> None:
+    console = _console()
+    for table in all_tables:
+        # A column that says nothing is left out.
+        columns = [
+            index
+            for index in range(len(table.headers))
+            if any(row[index] not in ("", tables.UNKNOWN) for row in table.rows)
+        ]
+        if not columns:
+            continue
+        drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for header in (table.headers[index] for index in columns):
+            if header.endswith(">"):
+                drawn.add_column(header[:-1], justify="right", no_wrap=True)
+            else:
+                drawn.add_column(header, overflow="fold", max_width=60)
+        for row in table.rows:
+            drawn.add_row(*(_text(_cut(row[index])) for index in columns))
+        if table.title:
+            console.print(f"\n{table.title}", style="bold")
+        console.print(drawn)
+
+
+def _cut(cell: str) -> str:
+    return cell if len(cell) <= 120 else f"{cell[:117]}..."

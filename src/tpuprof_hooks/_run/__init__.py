@@ -1,0 +1,1 @@
+"""Wires one block or `fit` together, and takes it apart."""

@@ -1,0 +1,146 @@
+"""Listens with a plain socket, and runs the server behind it only while someone is connected.
+
+While gRPC's core is running, a forked data loader that uses gRPC itself hangs, or crashes the
+job. gRPC cannot take over a socket, so each connection is passed on to it over loopback.
+"""
+
+import contextlib
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from tpuprof_hooks._util.console import Console
+from tpuprof_hooks._util.signals import without_sigpipe
+
+# Each takes a thread and three file descriptors from the job.
+MOST_CONNECTIONS = 64
+_CHUNK_BYTES = 1 << 20
+_LAST_BYTES_S = 1.0
+_ANY_HOST = ("0.0.0.0", "::")
+# epoll's state would be shared with a forked child.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+# Starts the server, and returns its port on 127.0.0.1 and a function that stops it.
+Start = Callable[[], tuple[int, Callable[[], None]]]
+
+
+def listen(host: str, port: int) -> list[socket.socket]:
+    """A socket for each of the host's addresses, all on one port. Raises OSError."""
+    host = host.strip("[]")
+    if host in _ANY_HOST and socket.has_dualstack_ipv6():
+        return [socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)]
+    listeners: list[socket.socket] = []
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    # A machine without IPv6 may still have ::1 as a name for localhost.
+    for family, address in sorted({(entry[0], entry[4]) for entry in found}):
+        try:
+            listeners.append(socket.create_server((address[0], port, *address[2:]), family=family))
+        except OSError:
+            if not listeners:
+                raise
+        port = listeners[0].getsockname()[1]
+    return listeners
+
+
+class Relay:
+    def __init__(self, listeners: list[socket.socket], start: Start, console: Console) -> None:
+        self._listeners = listeners
+        self._start = start
+        self._console = console
+        # Guards the rest. It is held while the server starts or stops.
+        self._lock = threading.Lock()
+        self._server: tuple[int, Callable[[], None]] | None = None
+        self._callers: dict[socket.socket, threading.Thread] = {}
+        self._is_closed = False
+        self._bell, self._ear = socket.socketpair()
+        self._thread = threading.Thread(target=self._accept, name="tpuprof-listener", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        _hang_up(self._bell)
+        self._thread.join(_LAST_BYTES_S)
+        with self._lock:
+            self._is_closed = True
+            self._stop_server()
+            callers = dict(self._callers)
+        deadline = time.monotonic() + _LAST_BYTES_S
+        for caller, thread in callers.items():
+            thread.join(max(deadline - time.monotonic(), 0))
+            _hang_up(caller)
+
+    def _accept(self) -> None:
+        with self._bell, self._ear, _Selector() as selector:
+            for listener in (self._ear, *self._listeners):
+                listener.setblocking(False)
+                selector.register(listener, selectors.EVENT_READ, listener)
+            while self._ear not in (ready := [key.data for key, _ in selector.select()]):
+                try:
+                    self._admit(ready[0].accept()[0])
+                except OSError:  # The caller has left, or the job has no descriptor to spare.
+                    time.sleep(0.05)
+            for listener in self._listeners:
+                _hang_up(listener)
+                listener.close()
+
+    def _admit(self, caller: socket.socket) -> None:
+        thread = threading.Thread(target=self._serve, args=(caller,), name="tpuprof-relay")
+        thread.daemon = True
+        with self._lock, self._console.guard("answer a caller"):
+            if len(self._callers) < MOST_CONNECTIONS:
+                thread.start()
+                self._callers[caller] = thread
+                return
+        caller.close()
+
+    def _serve(self, caller: socket.socket) -> None:
+        with caller, self._console.guard("answer a caller"):
+            try:
+                with self._lock:
+                    if self._is_closed:
+                        return
+                    port, _ = self._server = self._server or self._start()
+                with contextlib.suppress(OSError), without_sigpipe(), socket.socket() as server:
+                    server.connect(("127.0.0.1", port))
+                    _exchange(caller, server)
+            finally:
+                _hang_up(caller)
+                with self._lock:
+                    del self._callers[caller]
+                    if not self._callers:
+                        self._stop_server()
+
+    def _stop_server(self) -> None:
+        server, self._server = self._server, None
+        if server:
+            server[1]()
+
+
+def _exchange(caller: socket.socket, server: socket.socket) -> None:
+    """Pass bytes both ways until one side leaves. Both read whatever they are sent."""
+    buffer = memoryview(bytearray(_CHUNK_BYTES))
+    with _Selector() as selector, contextlib.suppress(ConnectionError):
+        for side in (caller, server):
+            side.settimeout(None)  # Whatever the job's socket.setdefaulttimeout() says.
+            side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            selector.register(side, selectors.EVENT_READ, side)
+        while count := (source := selector.select()[0][0].data).recv_into(buffer):
+            if source is server:
+                caller.sendall(buffer[:count])
+            else:
+                with contextlib.suppress(ConnectionError):  # Its last reply may still be unread.
+                    server.sendall(buffer[:count])
+    _hang_up(server)
+    # Closing while the caller still sends would reset the connection, and lose that reply's end.
+    caller.shutdown(socket.SHUT_WR)
+    caller.settimeout(_LAST_BYTES_S)
+    deadline = time.monotonic() + _LAST_BYTES_S
+    while caller.recv_into(buffer) and time.monotonic() < deadline:
+        pass
+
+
+def _hang_up(connection: socket.socket) -> None:
+    """Closing is not enough, since a forked child has a copy of every socket."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,125 @@
+"""Our metrics. None carries a step number, an op name or a capture's id."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
+
+from tpuprof_hooks._model.observations import DeviceInfo
+from tpuprof_hooks._telemetry.bulk import record_all
+from tpuprof_hooks._util.version import __version__
+from tpuprof_hooks.summary import Summary
+
+SCOPE = "tpuprof_hooks"
+# From 0.1 ms to 100 s, eight to a decade: a slowdown of 1.3 times moves a quantile by a bucket.
+_BUCKETS = [float(f"{10 ** (index / 8):.3g}") for index in range(-32, 17)]
+
+_Read = Callable[[], float | None]
+_Levels = dict[tuple[tuple[str, Any], ...], _Read]
+
+
+class _Instruments:
+    """Made once for each provider, which would ignore a second gauge of the same name."""
+
+    def __init__(self, provider: MeterProvider) -> None:
+        meter = provider.get_meter(SCOPE, __version__)
+        self.step_duration = meter.create_histogram(
+            "tpuprof.step.duration",
+            "s",
+            "The time that a training step takes.",
+            explicit_bucket_boundaries_advisory=_BUCKETS,
+        )
+        self.counters = {
+            name: meter.create_counter(f"tpuprof.{name}", unit, description)
+            for name, unit, description in (
+                ("input.wait.time", "s", "Time that the training thread waited for input."),
+                ("compile.time", "s", "Time spent tracing and compiling."),
+                ("recompiles", "{step}", "Steps that compiled after warm-up."),
+                ("gc.time", "s", "Time spent in Python's garbage collector."),
+                ("stall.time", "s", "Time lost in stalled steps."),
+                ("captures", "{capture}", "Captures, by trigger and outcome."),
+                ("overhead.time", "s", "The profiler's own time, by phase."),
+            )
+        }
+        self.levels: dict[str, _Levels] = {}
+        for create, name, unit, description in (
+            (meter.create_observable_gauge, "step.age", "s", "How long the step has been running."),
+            (meter.create_observable_gauge, "device.utilization", "1", "In the latest capture."),
+            (meter.create_observable_up_down_counter, "device.memory.usage", "By", "In use now."),
+            (meter.create_observable_gauge, "device.memory.peak", "By", "The most ever in use."),
+        ):
+            self.levels[name] = {}
+            create(f"tpuprof.{name}", [_observer(self.levels[name])], unit, description)
+
+
+def _observer(levels: _Levels) -> Callable[[CallbackOptions], Iterable[Observation]]:
+    return lambda _: [
+        Observation(value, dict(key))
+        for key, read in list(levels.items())
+        if (value := read()) is not None
+    ]
+
+
+_INSTRUMENTS: weakref.WeakKeyDictionary[MeterProvider, _Instruments] = weakref.WeakKeyDictionary()
+
+
+class Metrics:
+    def __init__(self, provider: MeterProvider, attributes: Mapping[str, Any]) -> None:
+        if provider not in _INSTRUMENTS:
+            _INSTRUMENTS[provider] = _Instruments(provider)
+        self._instruments = _INSTRUMENTS[provider]
+        self._attributes = dict(attributes)
+        # A counter that appears at its first event shows no increase for it.
+        self._add("recompiles", 0)
+
+    def steps(self, times: Sequence[float]) -> None:
+        record_all(self._instruments.step_duration, times, self._attributes)
+
+    def step_age(self, read: _Read | None) -> None:
+        self._set("step.age", read)
+
+    def host_time(self, input_s: float | None, gc_s: float) -> None:
+        if input_s is not None:
+            self._add("input.wait.time", input_s)
+        if gc_s:
+            self._add("gc.time", gc_s)
+
+    def compile(self, seconds: float) -> None:
+        self._add("compile.time", seconds)
+
+    def late_compile(self) -> None:
+        self._add("recompiles", 1)
+
+    def stall(self, lost_s: float, cause: str) -> None:
+        self._add("stall.time", lost_s, {"tpuprof.stall.cause": cause})
+
+    def memory(self, devices: Sequence[DeviceInfo]) -> None:
+        for index, device in enumerate(devices):
+            name = f"{device.platform.upper()}:{index}"
+            self._set_for("device.memory.usage", name, device.memory_bytes)
+            self._set_for("device.memory.peak", name, device.peak_memory_bytes)
+
+    def capture(self, trigger: str, outcome: str, summary: Summary | None = None) -> None:
+        self._add(
+            "captures", 1, {"tpuprof.capture.trigger": trigger, "tpuprof.capture.outcome": outcome}
+        )
+        for device in summary.devices if summary else ():
+            if device.idle_fraction is not None:
+                self._set_for("device.utilization", device.name, 1 - device.idle_fraction)
+
+    def overhead(self, phase: str, seconds: float) -> None:
+        self._add("overhead.time", seconds, {"tpuprof.phase": phase})
+
+    def _add(self, name: str, amount: float, more: Mapping[str, str] | None = None) -> None:
+        self._instruments.counters[name].add(max(amount, 0), {**self._attributes, **(more or {})})
+
+    def _set_for(self, name: str, device: str, value: float | None) -> None:
+        self._set(name, None if value is None else lambda: value, {"tpuprof.device": device})
+
+    def _set(self, name: str, read: _Read | None, more: Mapping[str, str] | None = None) -> None:
+        key, levels = (*self._attributes.items(), *(more or {}).items()), self._instruments.levels
+        if read is None:
+            levels[name].pop(key, None)
+        else:
+            levels[name][key] = read

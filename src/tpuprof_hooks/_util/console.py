@@ -1,0 +1,90 @@
+"""What a training job's user sees from us: a few lines, and each warning once."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterable
+
+from tpuprof_hooks._util.signals import pass_on_if_signalled, suppress_failure, without_sigpipe
+from tpuprof_hooks._util.units import printable
+
+logger = logging.getLogger("tpuprof_hooks")
+
+
+class Console:
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._warned: set[str] = set()
+        # A progress bar has left the cursor in the middle of a line.
+        self.bar_is_open = False
+
+    def say(self, lines: Iterable[str]) -> None:
+        if not self._quiet:
+            self._write(lines)
+
+    def warn(self, message: str, *more_lines: str) -> None:
+        """Warn through `logging`, never `warnings`, which a job may have turned into errors."""
+        lines = [f"tpuprof: {message}", *more_lines]
+        with suppress_failure():
+            if logger.hasHandlers():
+                logger.warning("%s", "\n".join(map(printable, lines)))
+            elif logger.isEnabledFor(logging.WARNING):
+                self._write(lines)
+
+    def warn_once(self, key: str, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            self.warn(message)
+
+    def guard(self, doing: str) -> "Guard":
+        """Turn a failure of ours into one warning. `doing` completes "could not ..."."""
+        return Guard(self, doing)
+
+    def _write(self, lines: Iterable[str]) -> None:
+        with suppress_failure():
+            text = "".join(f"{printable(line)}\n" for line in lines)
+            if self.bar_is_open:
+                # On a terminal we take the bar's line, and it redraws itself below ours.
+                text = ("\r\x1b[K" if sys.stderr.isatty() else "\n") + text
+            with without_sigpipe():
+                _write_unbuffered(text)
+
+
+class Guard:
+    """A class, and reusable, because one runs in every captured step."""
+
+    __slots__ = ("_console", "_doing")
+
+    def __init__(self, console: Console, doing: str) -> None:
+        self._console, self._doing = console, doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        pass_on_if_signalled(error)
+        logger.debug("could not %s", self._doing, exc_info=error)
+        message = f"could not {self._doing} ({describe(error)}). Training goes on."
+        self._console.warn_once(self._doing, message)
+        return True
+
+
+def _write_unbuffered(text: str) -> None:
+    """Text left in the buffer of a broken or full stderr would turn the exit status into 120."""
+    stream = sys.stderr
+    if sys.__stderr__ is None or stream is not sys.__stderr__ or os.name != "posix":
+        stream.write(text)
+        stream.flush()
+        return
+    stream.flush()
+    data = text.encode(stream.encoding, "backslashreplace")
+    while data:
+        data = data[os.write(stream.fileno(), data) :]
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line."""
+    text = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,1 @@
+"""The process that analyses captures, and the job's end of it."""

@@ -1,0 +1,106 @@
+"""The job's end of the worker."""
+
+import contextlib
+import json
+import os
+import selectors
+import subprocess
+import sys
+from pathlib import Path
+from typing import IO
+
+from tpuprof_hooks._util.signals import without_sigpipe
+from tpuprof_hooks._worker.spool import Spool
+
+# With less than this share of a core, an analysis would take minutes.
+_CHECK_S, _LEAST_SHARE = 1.0, 0.05
+
+
+class WorkerProcess:
+    """A plain subprocess: multiprocessing would fork the job, or run its script again.
+
+    On Linux it gets only the time that cores would otherwise spend idle, since even the lowest
+    ordinary priority delays a job's short steps. Where there is no such time it is started
+    again, as an unprivileged process cannot get its priority back.
+    """
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        self._is_idle = self._has_starved = False
+
+    def run(self, spool: Spool, can_wait: bool) -> str | None:
+        """Have a spool processed, and return what went wrong, if anything did."""
+        idle = can_wait and not self._has_starved
+        if self._process and (self._process.poll() is not None or (self._is_idle and not idle)):
+            self.stop()
+        if self._process is None:
+            self._process = _start()
+            self._is_idle = idle and _make_idle(self._process.pid)
+        process = self._process
+        assert process.stdin
+        assert process.stdout
+        with contextlib.suppress(OSError), without_sigpipe():
+            process.stdin.write(json.dumps(str(spool.folder)) + "\n")
+            process.stdin.flush()
+        if self._is_idle and _starves(process.pid, process.stdout):
+            self._has_starved = True
+            return self.run(spool, can_wait)
+        if process.stdout.readline():
+            return spool.error.read_text() if spool.error.exists() else None
+        self.stop()
+        if process.returncode < 0:
+            return f"the worker was ended by signal {-process.returncode}"
+        return f"the worker exited with status {process.returncode}"
+
+    def kill(self) -> None:
+        """From any thread."""
+        if process := self._process:
+            process.kill()
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(OSError), without_sigpipe(), process:
+                process.kill()
+
+
+def _ran_s(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
+def _make_idle(pid: int) -> bool:
+    try:
+        _ran_s(pid)
+        os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
+    except (OSError, AttributeError):
+        return False
+    return True
+
+
+def _starves(pid: int, answers: IO[str]) -> bool:
+    """Wait until the worker answers, or until it is clear that it hardly gets to run."""
+    with selectors.DefaultSelector() as selector, contextlib.suppress(OSError):
+        selector.register(answers, selectors.EVENT_READ)
+        before = _ran_s(pid)
+        while not selector.select(_CHECK_S):
+            ran, before = _ran_s(pid) - before, _ran_s(pid)
+            if ran < _LEAST_SHARE * _CHECK_S:
+                return True
+    return False
+
+
+def _start() -> "subprocess.Popen[str]":
+    package_root = str(Path(__file__).parents[2])
+    # Without the script's own folder, whose modules could shadow ones that only the worker uses.
+    path = [entry for entry in map(str, sys.path[1:]) if entry] + [package_root]
+    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "tpuprof_hooks._worker.main", str(os.getpid())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, **one_thread, "PYTHONPATH": os.pathsep.join(path)},
+        text=True,
+        # A Ctrl-C in the terminal is for the job, which then wants its capture.
+        process_group=0 if os.name == "posix" else None,
+    )

@@ -1,0 +1,210 @@
+"""The `tpuprof` command. Each subcommand imports what it needs, so that it starts quickly."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tpuprof_hooks._util import units
+from tpuprof_hooks._util.records import to_plain
+from tpuprof_hooks._util.version import __version__
+from tpuprof_hooks.errors import CaptureError, OptionError, RemoteError
+from tpuprof_hooks.summary import Capture, JobSummary, Summary
+
+if TYPE_CHECKING:
+    from tpuprof_hooks.client import Client
+
+_SLOWER, _FAILED, _INTERRUPTED = 1, 2, 130
+_PROGRESS_AFTER_S = 0.5
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    args = _parser().parse_args(arguments)
+    try:
+        return int(args.run(args))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (CaptureError, OptionError, RemoteError, OSError) as error:
+        _complain(error)
+        return _FAILED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _complain(problem: object) -> None:
+    print(f"tpuprof: {units.printable(str(problem))}", file=sys.stderr)
+
+
+def _percent(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(text.strip().removesuffix("%"))) < 1e9:
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage, such as 10")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("tpuprof", description="Say why a training step is slow.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[[argparse.Namespace], int], job: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(run.__name__.lstrip("_"), help=job, description=job)
+        sub.set_defaults(run=run)
+        sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    sub = command(_summarize, "explain a saved capture")
+    sub.add_argument("path", help="a .xplane.pb file, a capture's folder or a logdir; or their URL")
+    sub.add_argument("--html", type=Path, metavar="FILE", help="also write a page")
+
+    sub = command(_diff, "say what changed between two captures")
+    sub.add_argument("before")
+    sub.add_argument("after")
+    sub.add_argument(
+        "--fail-over",
+        type=_percent,
+        metavar="PERCENT",
+        help="exit 1 if the step got that much slower",
+    )
+
+    capture = command(_capture, "capture from running jobs")
+    capture.add_argument("addresses", nargs="+", metavar="ADDRESS", help="host:port of each host")
+    length = capture.add_mutually_exclusive_group()
+    length.add_argument("--duration", metavar="SECONDS", help="how long to record (default: 2)")
+    length.add_argument("--steps", metavar="N", help="capture the next N whole steps")
+    capture.add_argument("--logdir", default="logs", metavar="DIR", help="default: logs")
+    capture.add_argument("--tools", default="", help="further results, such as op_profile")
+
+    status = command(_status, "show the step, step time and state of running jobs")
+    status.add_argument("addresses", nargs="*", metavar="ADDRESS", help="default: your local jobs")
+
+    for sub in (capture, status):
+        sub.epilog = "A job's token is read from TPUPROF_TOKEN."
+        sub.add_argument("--tls-ca", metavar="FILE", help="use TLS, and trust this authority")
+        sub.add_argument("--tls-cert", metavar="FILE", help="the client's certificate")
+        sub.add_argument("--tls-key", metavar="FILE", help="the client's key")
+    return parser
+
+
+@contextlib.contextmanager
+def _progress(doing: str) -> Iterator[Callable[[float], None]]:
+    """On a terminal, a bar that appears when the work turns out to be slow."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.TextColumn(doing), progress.BarColumn(), progress.TimeElapsedColumn())
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        began, task = time.monotonic(), bar.add_task("", total=None, visible=doing != "Reading")
+        yield lambda share: bar.update(
+            task,
+            total=1,
+            completed=share * 0.99,
+            visible=time.monotonic() - began > _PROGRESS_AFTER_S,
+        )
+
+
+def _read(path: str) -> Summary | JobSummary:
+    from tpuprof_hooks._analysis.saved import summarize
+
+    with _progress("Reading") as advance:
+        return summarize(path, progress=advance)
+
+
+def _show(report: Summary | JobSummary, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=1))
+    else:
+        from tpuprof_hooks._report.terminal import print_summary
+
+        print_summary(report)
+
+
+def _summarize(args: argparse.Namespace) -> int:
+    report = _read(args.path)
+    if args.html:
+        from tpuprof_hooks._report.html import page
+
+        file = args.html.expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(page(report), encoding="utf-8")
+    _show(report, args.json)
+    return 0
+
+
+def _diff(args: argparse.Namespace) -> int:
+    from tpuprof_hooks._analysis.diff import diff
+    from tpuprof_hooks._report.terminal import print_diff
+
+    # The hosts of a synchronous job have one step time, so the first stands for them.
+    reports = (_read(path) for path in (args.before, args.after))
+    result = diff(*(r.hosts[0] if isinstance(r, JobSummary) else r for r in reports))
+    if args.json:
+        print(json.dumps(to_plain(result), indent=1))
+    else:
+        print_diff(result)
+    if args.fail_over is not None and result.change_percent > args.fail_over:
+        _complain(
+            f"the step is {result.change_percent:.1f}% slower; the limit is {args.fail_over:g}%"
+        )
+        return _SLOWER
+    return 0
+
+
+@contextlib.contextmanager
+def _clients(args: argparse.Namespace, addresses: Sequence[str]) -> Iterator[list["Client"]]:
+    from tpuprof_hooks.client import Client
+
+    tls = {"tls_ca": args.tls_ca, "tls_cert": args.tls_cert, "tls_key": args.tls_key}
+    each = dict.fromkeys(a for text in addresses for a in text.replace(",", " ").split())
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(Client(address, **tls)) for address in each]
+
+
+def _capture(args: argparse.Namespace) -> int:
+    from tpuprof_hooks._analysis.hosts import compare
+    from tpuprof_hooks.client import capture_all
+
+    with _clients(args, args.addresses) as clients, _progress("Capturing"):
+        results = capture_all(
+            clients, args.logdir, steps=args.steps, duration_secs=args.duration, tools=args.tools
+        )
+    captures = [result for result in results if isinstance(result, Capture)]
+    failures = [result for result in results if isinstance(result, RemoteError)]
+    for failure in failures:
+        _complain(failure)
+    if captures:
+        summaries = [capture.summary for capture in captures]
+        problems = [f"{failure}." for failure in failures]
+        _show(summaries[0] if len(results) == 1 else compare(summaries, problems), args.json)
+        _complain(f"saved in {os.path.dirname(captures[0].path)}")  # noqa: PTH120
+    return _FAILED if failures else 0
+
+
+def _status(args: argparse.Namespace) -> int:
+    from tpuprof_hooks._report.tables import jobs
+    from tpuprof_hooks._report.terminal import print_tables
+    from tpuprof_hooks.client import Status, local_jobs, status_of_all
+
+    with _clients(args, args.addresses or local_jobs()) as clients:
+        results = status_of_all(clients)
+    statuses = [result for result in results if isinstance(result, Status)]
+    for failure in results:
+        if isinstance(failure, RemoteError):
+            _complain(failure)
+    if args.json:
+        print(json.dumps(to_plain(statuses), indent=1))
+    elif results:
+        print_tables([jobs(statuses)])
+    else:
+        print("No jobs of yours are running on this machine.")
+    return _FAILED if args.addresses and len(statuses) < len(results) else 0

@@ -1,5 +1,0 @@
-"""Generated from health.proto by protos/generate.py. Do not edit."""
-
-from tpuprof_hooks.wire.pool import message_classes
-
-globals().update(message_classes("health.proto"))

@@ -1,5 +1,0 @@
-"""Generated from xplane.proto by protos/generate.py. Do not edit."""
-
-from tpuprof_hooks.wire.pool import message_classes
-
-globals().update(message_classes("xplane.proto"))
