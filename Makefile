@@ -27,6 +27,7 @@ lint: .venv/all
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 	.venv/bin/python protos/generate.py --check
 
 protos: .venv/all

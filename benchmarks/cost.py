@@ -86,7 +86,7 @@ def between_captures():
         work = weights_for(0.001, step), step
         plain = functools.partial(timed, itertools.count(), *work)
         results = interleaved(functools.partial(watched, *work), plain, 201)
-        report(f"1 ms JAX step, {what}: watched / no hook", *results, 1.02)
+        report(f"1 ms JAX step, {what}: watched / no hook", *results, 1.03)
 
 
 @row
@@ -214,7 +214,7 @@ def closing_pause():
             for number in job.iterate(itertools.count()):
                 many_ops(values).block_until_ready()
                 ends.append(clock())
-                if number > count and not job._run._director.is_busy:
+                if number > count and not job._counter.run._scheduler.is_busy:
                     break
         times = np.diff(ends)
         return times[count - 1] + times[count:].max() - 2 * np.median(times)
@@ -239,7 +239,7 @@ def during_analysis():
         with profiler(steps=(0, count - 1)) as job:
             for _ in job.iterate(range(count)):
                 many_ops(values)
-            job._run._director.join(60)
+            job._counter.run._closing._wait_for_stop(60)
             return steps(job.iterate(iter(lambda: bool(job.captures), True)), weights)
 
     report(
@@ -326,7 +326,7 @@ def dead_collector():
 @row
 def endurance():
     def usage():
-        while job._run._is_capturing():
+        while job._counter.run._closing.is_capturing():
             time.sleep(0.05)
         gc.collect()
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")

@@ -1,14 +1,12 @@
-"""Simulated runs, fed through the watcher's real judge with a fake clock."""
+"""Simulated runs, fed through the monitor's real step checker with a fake clock."""
 
-import contextlib
 import math
-from collections import Counter
 from types import SimpleNamespace
-from unittest import mock
 
+from tpuprof_hooks._model.events import Sample, Step
 from tpuprof_hooks._model.observations import Place
-from tpuprof_hooks._monitor import auto_capture
-from tpuprof_hooks._monitor.steps import Evidence, Finished, StepJudge
+from tpuprof_hooks._monitor.auto_capture import AutoCapture
+from tpuprof_hooks._monitor.steps import StepChecker
 from tpuprof_hooks._options.options import resolve
 from tpuprof_hooks._util.console import Console
 
@@ -79,36 +77,26 @@ class Watched:
         self.times, self.stalls, self.slowdowns = [], [], []
         self._now = self._queued_s = 0.0
         self._step = 0
-        metrics = SimpleNamespace(steps=self.times.extend, stall=lambda *_: None)
-        telemetry = SimpleNamespace(measure=lambda record: record(metrics))
+        metrics = SimpleNamespace(steps=self.times.extend)
+        telemetry = SimpleNamespace(measure=lambda record: record(metrics), count=lambda *_: None)
         incidents = SimpleNamespace(
-            stall=lambda step, start, end, lost, *_: self.stalls.append((step, lost))
+            stall=lambda step, lost, *_: self.stalls.append((step.number, lost))
         )
-        director = SimpleNamespace(takes_part=lambda: True, request=self._request)
+        scheduler = SimpleNamespace(is_selected_rank=lambda: True, request=self._request)
         settings = resolve({"slowdown_cooldown_secs": 1} | options)
-        auto = auto_capture.AutoCapture(settings, director, Console(quiet=True), lambda: self._now)
-        self._judge = StepJudge(incidents, telemetry, auto, lambda start, end: 0)
+        auto = AutoCapture(settings, scheduler, Console(quiet=True), lambda: self._now)
+        self._checker = StepChecker(incidents, telemetry, auto)
 
     def feed(self, steps):
         for self._step, (seconds, waited, self._queued_s) in enumerate(steps):
             start, self._now = self._now, self._now + seconds
-            evidence = Evidence(Counter([Place("sync")])) if waited else None
-            self._judge.add(Finished(self._step, 1, start, self._now, False, True, evidence))
-        self._judge.finish()
-        self._judge.publish()
+            inside = [Sample(start, self._now, Place("sync"), "a stack")] if waited else []
+            self._checker.add(Step(self._step, 1, start, end=self._now), inside, True)
+        self._checker.finish()
+        self._checker.publish()
         return self
 
     def _request(self, plan):
-        with self._fence():
-            if plan.confirm():
-                self.slowdowns.append(self._step + 1)
+        if plan.confirm(self._queued_s):
+            self.slowdowns.append(self._step + 1)
         plan.reply.set_result(None)
-
-    @contextlib.contextmanager
-    def _fence(self):
-        def wait(go_on):
-            self._now += self._queued_s
-
-        with mock.patch.object(auto_capture, "wait_for_arrays", wait):
-            yield
-        self._now -= self._queued_s

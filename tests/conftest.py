@@ -24,14 +24,9 @@ def _work_in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 @pytest.fixture
 def warnings_of_ours(caplog):
-    """Returns our warnings so far, less those that a busy machine can cause in any job."""
+    """Returns all our warnings so far."""
     caplog.set_level(logging.WARNING, "tpuprof_hooks")
-
-    def read(incidents=False):
-        messages = [r.getMessage() for r in caplog.records if r.name == "tpuprof_hooks"]
-        return [m for m in messages if incidents or not m.startswith("tpuprof: step ")]
-
-    return read
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "tpuprof_hooks"]
 
 
 @pytest.fixture

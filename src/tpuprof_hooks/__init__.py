@@ -4,15 +4,32 @@ The names here, `tpuprof_hooks.keras` and `tpuprof_hooks.client` are the public 
 imported on first use, so this import loads no framework and no gRPC.
 """
 
+import contextlib
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from tpuprof_hooks._util.changes import Change, Kind
 from tpuprof_hooks._util.version import __version__
 
-# With grpcio's fork handlers, a data loader forked during an RPC can crash. They are chosen
-# before the process's first gRPC object, which may be the job's own OTLP exporter.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+def _turn_fork_handlers_off() -> None:
+    """With grpcio's fork handlers, a data loader forked during an RPC can crash.
+
+    They are chosen before the process's first gRPC object, which may be the job's own exporter.
+    """
+    if os.environ.get("TPUPROF_DISABLED"):
+        with contextlib.suppress(ValueError):  # A bad value fails at construction instead.
+            from tpuprof_hooks._options.parsing import is_disabled
+
+            if is_disabled():
+                return
+    if (name := "GRPC_ENABLE_FORK_SUPPORT") not in os.environ:
+        os.environ[name] = "0"
+        Change(Kind.FORK_HANDLERS, lambda: os.environ.pop(name, None))
+
+
+_turn_fork_handlers_off()
 
 if TYPE_CHECKING:
     from tpuprof_hooks._analysis.saved import summarize as summarize
@@ -23,6 +40,7 @@ if TYPE_CHECKING:
     from tpuprof_hooks.keras import TPUProfileCallback as TPUProfileCallback
     from tpuprof_hooks.profiler import Profiler as Profiler
     from tpuprof_hooks.profiler import capture as capture
+    from tpuprof_hooks.profiler import phase as phase
     from tpuprof_hooks.summary import Capture as Capture
     from tpuprof_hooks.summary import Finding as Finding
     from tpuprof_hooks.summary import JobSummary as JobSummary
@@ -40,6 +58,7 @@ _HOMES = {
     "Summary": "summary",
     "TPUProfileCallback": "keras",
     "capture": "profiler",
+    "phase": "profiler",
     "summarize": "_analysis.saved",
 }
 # `import *` must work without Keras.

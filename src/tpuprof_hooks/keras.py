@@ -3,16 +3,13 @@
 import importlib
 import math
 import sys
-from collections.abc import Iterable
-from types import FrameType
 from typing import Any, Unpack
 
-from tpuprof_hooks._model.observations import Hints
-from tpuprof_hooks._options.options import Keywords, is_disabled, resolve
-from tpuprof_hooks._probes.stacks import StackReader, frames
+from tpuprof_hooks._options.options import Keywords, resolve_unless_disabled, with_options_doc
+from tpuprof_hooks._probes import keras_framework
+from tpuprof_hooks._probes.stacks import frames
 from tpuprof_hooks._run.run import Run
 from tpuprof_hooks._util.console import Console
-from tpuprof_hooks._util.signals import suppress_failure
 from tpuprof_hooks.errors import OptionError
 from tpuprof_hooks.summary import Capture
 
@@ -24,6 +21,7 @@ _Callback: Any = _keras.callbacks.Callback
 _BACKENDS = ("jax", "tensorflow")
 
 
+@with_options_doc
 class TPUProfileCallback(_Callback):  # type: ignore[misc]
     """Profiles chosen steps of `fit`, and watches the rest.
 
@@ -31,7 +29,7 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
         model.fit(data, callbacks=[profiler])
         profiler.captures[0].summary.findings
 
-    It takes the options of `capture()`. A bad one raises OptionError here.
+    A bad option raises OptionError here. After that, a failure of ours is only a warning.
     """
 
     # There is no batch-end hook here, and `self.model` is never read: on JAX, either would make
@@ -40,7 +38,7 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
 
     def __init__(self, **options: Unpack[Keywords]) -> None:
         super().__init__()
-        self._options = None if is_disabled() else resolve(options)
+        self._options = resolve_unless_disabled(options)
         backend = _keras.backend.backend()
         if self._options and backend not in _BACKENDS and "tf_keras" not in sys.modules:
             raise OptionError(
@@ -59,6 +57,11 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
         self._per_call = 1
         self._epoch_steps: int | None = None
         self._last_length: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tuners copy and pickle callbacks. A copy is not part of any `fit` in progress."""
+        in_fit = [name for name in ("_run", "_trained", "_model", "model") if name in vars(self)]
+        return vars(self) | dict.fromkeys(in_fit) | {"captures": list(self.captures)}
 
     @property
     def address(self) -> str | None:
@@ -82,21 +85,22 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
             self._per_call = int(getattr(model, "steps_per_execution", None) or 1)
             # People pass steps_per_epoch as a NumPy integer, or as a float.
             self._epoch_steps = math.ceil((self.params or {}).get("steps") or 0) or None
-            self._iterations = _iterations(model)
+            self._iterations = keras_framework.iterations(model)
             self._run = run = Run(self._options, self.captures, caller, framework, fit)
-            run.begin_loop(caller)
             run.console.bar_is_open = (self.params or {}).get("verbose") in (1, "auto")
             with run.console.guard("read fit()'s arguments"):
-                run.job.hints = _hints(run.job.stacks, fit)
+                if fit:
+                    run.probes.user_code = keras_framework.user_code(run.probes.stacks, fit)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if run := self._run:
             with run.console.guard("count the steps"):
                 if self._first is None:
-                    self._first = self._resumed_at(epoch, _iterations(self._trained))
-                self._epoch_began_at = _batches_trained(self._trained)
-                run.pause()
-                run.resume()
+                    self._first = self._resumed_at(epoch, keras_framework.iterations(self._trained))
+                self._epoch_began_at = keras_framework.batches_trained(self._trained)
+                # The device's queue is empty now, as it is after any pause.
+                run.steps.pause(self)
+                run.steps.resume(self)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if run := self._run:
@@ -110,18 +114,18 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
                     self._end_epoch(run)
                     return
             self._batch = batch
-            run.begin_steps(number, count)
+            run.steps.begin(number, count)
 
     def on_test_begin(self, logs: Any = None) -> None:
         if run := self._run:
             # Another callback may evaluate in the middle of an epoch.
             if not any(f.f_code.co_name.startswith("on_") for f in frames(sys._getframe(2))):
                 self._end_epoch(run)
-            run.pause()
+            run.steps.pause(self)
 
     def on_test_end(self, logs: Any = None) -> None:
         if run := self._run:
-            run.resume()
+            run.steps.resume(self)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if run := self._run:
@@ -132,7 +136,7 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
         if run:
             run.console.bar_is_open = False
             try:
-                run.end_loop()
+                run.steps.end_loop()
             finally:
                 run.close()
 
@@ -158,11 +162,11 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
             count = ran if -count < ran <= count and not ran_out else 0
         self._last_length = batch + count
         self._first = (self._first or 0) + batch + count
-        run.end_loop(count)
+        run.steps.end_loop(count)
 
     def _ran_since(self, batch: int) -> int:
         """How many steps have run since this batch of the epoch, or 0 if unknown."""
-        before, now = self._epoch_began_at, _batches_trained(self._trained)
+        before, now = self._epoch_began_at, keras_framework.batches_trained(self._trained)
         return 0 if before is None or now is None else now - before - batch
 
     # tf_keras asks these of every callback.
@@ -177,43 +181,3 @@ class TPUProfileCallback(_Callback):  # type: ignore[misc]
 
     def _repr_html_(self) -> str | None:
         return self.captures[-1].summary._repr_html_() if self.captures else None
-
-
-def _iterations(model: Any) -> int | None:
-    """How many batches the optimizer has seen. Reading it waits for the device."""
-    with suppress_failure():
-        # On JAX the variables are detached during an epoch, unless a callback asks for them.
-        sync = getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None)
-        if sync:
-            sync()
-        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-        # With gradient accumulation, the public count is of updates.
-        raw = getattr(optimizer, "_iterations", None)
-        return int((optimizer.iterations if raw is None else raw).numpy())
-    return None
-
-
-def _batches_trained(model: Any) -> int | None:
-    """tf_keras's optimizer may also count the step whose batch never came; its model does not."""
-    with suppress_failure():
-        return int(model._train_counter.numpy())
-    return _iterations(model)
-
-
-def _hints(stacks: StackReader, fit: FrameType | None) -> Hints:
-    """The user's loader and batch-end hook, which may never be on the training thread's stack."""
-    if fit is None:
-        return Hints()
-    arguments = fit.f_locals
-    data = arguments.get("x")
-    loader = stacks.source_of(getattr(type(data), "__getitem__", None)) or stacks.source_of(data)
-    callbacks: Iterable[Any] = getattr(arguments.get("callbacks"), "callbacks", ())
-    hooks = (
-        (hook, type(callback).__name__)
-        for callback in callbacks
-        for hook in (callback.on_train_batch_end, callback.on_batch_end)
-        if not (getattr(callback, "async_safe", False) or getattr(hook, "_is_default", False))
-    )
-    # Keras adds the progress bar after it has decided whether to wait.
-    hook, name = next((found for found in hooks if found[1] != "ProgbarLogger"), (None, None))
-    return Hints(loader, stacks.source_of(hook), name)

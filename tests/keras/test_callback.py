@@ -228,4 +228,4 @@ def test_another_backend_gets_a_clear_error(monkeypatch):
 def test_validation_on_arrays_is_no_late_compile(keras, warnings_of_ours):
     arrays = np.ones((80, 4)), np.ones((80, 1))
     build(keras).fit(*arrays, 8, 2, 0, [TPUProfileCallback()], validation_split=0.2)
-    assert [warning for warning in warnings_of_ours(True) if "compiled" in warning] == []
+    assert [warning for warning in warnings_of_ours() if "compiled" in warning] == []

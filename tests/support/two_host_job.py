@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tpuprof_hooks
-from tpuprof_hooks._capture.jax_backend import JaxBackend
+from tpuprof_hooks._capture.native import NativeProfilers
 from tpuprof_hooks._monitor.slowdown import Slowdown, SlowdownDetector
 
 from support.cluster import join
@@ -88,8 +88,8 @@ def one_rank():
 
 
 def failure():
-    start = mock.Mock(side_effect=RuntimeError("no tracer")) if RANK else JaxBackend.start
-    with mock.patch.object(JaxBackend, "start", start):
+    start = mock.Mock(side_effect=RuntimeError("no tracer")) if RANK else NativeProfilers.start
+    with mock.patch.object(NativeProfilers, "start", start):
         run([0] * 8, steps=(3, 5), logdir="failure")
 
 

@@ -4,7 +4,8 @@ from collections.abc import MutableSequence
 
 import numpy as np
 
-from tpuprof_hooks._analysis.xspace import HOST_PLANE, Space, start_time_ns
+from tpuprof_hooks._analysis.xspace import HOST_PLANE, Space, parse_xspace, start_time_ns
+from tpuprof_hooks._model import observation_plane
 from tpuprof_hooks._model.observations import VOID_STAT
 from tpuprof_hooks._wire.xplane_pb2 import XEvent, XPlane, XSpace, XStat
 
@@ -12,14 +13,16 @@ from tpuprof_hooks._wire.xplane_pb2 import XEvent, XPlane, XSpace, XStat
 _GROUPING_STATS = ("_r", "_p", "_pt", "_c", "_ct")
 
 
-def assemble(space: XSpace, others: list[XSpace], host: str, has_our_marks: bool) -> None:
-    """Complete `space` in place."""
+def assemble(space: XSpace) -> None:
+    """Complete a raw recording in place. Another tool's capture is left as it is."""
+    if (seen := observation_plane.decode(space)) is None:
+        return
     # tf_keras marks steps too, with numbers that begin again in each epoch.
-    _remove_marks(space, [VOID_STAT, "epoch_num"] if has_our_marks else [VOID_STAT])
-    for other in others:
-        _merge_host_plane(space, other)
+    _remove_marks(space, [VOID_STAT, "epoch_num"] if seen.steps else [VOID_STAT])
+    for other in observation_plane.unmerged(space):
+        _merge_host_plane(space, parse_xspace(other))
     # XProf tells hosts apart by this as well as by the file's name.
-    space.hostnames[:] = [host]
+    space.hostnames[:] = [seen.host or "host"]
 
 
 def _host_plane(space: XSpace) -> XPlane:

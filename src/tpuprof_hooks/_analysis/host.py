@@ -69,6 +69,9 @@ class HostTrace:
             marks = marks[marks.name == np.bincount(marks.name).argmax()]
         self.marks = self._outermost(marks)
         self.calls = self._read_calls(self._outermost(calls))
+        # The keys of the functions that other threads called.
+        others = self._read_calls(calls[calls.line != self._line])
+        self.called_elsewhere = set(map(program_key, others.functions))
 
     def _is(self, test: Callable[[str], object]) -> Mask:
         return self._plane.named(test)[self._events.name]

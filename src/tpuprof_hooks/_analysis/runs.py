@@ -23,6 +23,7 @@ class Dispatches:
     runs: Runs
     call_start: Ints
     call_end: Ints
+    device: str = ""
 
     @property
     def earlier(self) -> int:
@@ -57,7 +58,7 @@ def read_dispatches(profile: Profile, since: int, complete: bool) -> list[Dispat
             rows = np.sort(joined(rows_of.get(key, ())))
             if len(order):
                 runs = Runs(start[order], end[order])
-                found.append(Dispatches(key, runs, calls.start[rows], calls.end[rows]))
+                found.append(Dispatches(key, runs, calls.start[rows], calls.end[rows], device.name))
     return found
 
 

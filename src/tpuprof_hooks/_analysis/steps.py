@@ -28,6 +28,10 @@ class Steps:
     inferred: bool = False
     # When a device had work in hand, running or queued. The host is not to blame for that time.
     queued: Intervals = Intervals.of()  # noqa: RUF009
+    # The devices that only other threads used.
+    foreign_devices: frozenset[str] = frozenset()
+    # Why the loop's steps could not be timed, and what to write instead.
+    problem: str | None = None
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -46,18 +50,50 @@ def find_steps(profile: Profile) -> Steps:
     since = int(marked.edges[0]) if marked else profile.start
     drained = bool(seen and seen.drained)
     dispatches = read_dispatches(profile, since, drained)
-    steps = None
-    if not marked:
+    steps, whole = None, np.array([profile.start, profile.end])
+    if problem := (seen and seen.steps_problem) or (
+        marked and _problem(profile, marked, dispatches)
+    ):
+        return Steps([], [], whole, whole, problem=problem)
+    own = _of_training_thread(profile, dispatches) if marked else dispatches
+    is_marked = bool(seen and seen.steps)  # Even if no step was finished.
+    if not is_marked:
         steps, marked = _device_steps(profile), _native_marks(profile)
     if not steps and marked:
-        steps = _settled(marked, dispatches, drained)
+        steps = _settled(marked, own, drained)
         if seen and seen.ends_with_step and len(steps) == len(marked):
-            last_op = max((int(device.end.max()) for device in profile.devices), default=since)
-            finished = min(last_op, profile.end) if profile.devices else profile.end
-            steps.edges[-1] = max(steps.edges[-1], finished)
-    whole = np.array([profile.start, profile.end])
-    steps = steps or _inferred(profile, dispatches) or Steps([], [], whole, whole)
-    return replace(steps, queued=Intervals.union(map(_queued, dispatches)))
+            work = profile.devices if len(own) == len(dispatches) else [d.runs for d in own]
+            finished = max((int(each.end.max()) for each in work), default=profile.end)
+            steps.edges[-1] = max(steps.edges[-1], min(finished, profile.end))
+    steps = steps or (not is_marked and _inferred(profile, own)) or Steps([], [], whole, whole)
+    foreign = frozenset(d.device for d in dispatches) - {d.device for d in own}
+    return replace(steps, queued=Intervals.union(map(_queued, own)), foreign_devices=foreign)
+
+
+def _of_training_thread(profile: Profile, dispatches: list[Dispatches]) -> list[Dispatches]:
+    """A program that the training thread never called is another thread's.
+
+    Where no program is named after its function, as in TensorFlow, that cannot be told.
+    """
+    elsewhere = profile.host.called_elsewhere
+    return [d for d in dispatches if len(d.call_start) and d.key not in elsewhere] or dispatches
+
+
+def _problem(profile: Profile, marked: Steps, dispatches: list[Dispatches]) -> str | None:
+    """What in the trace shows that our marks are not the training loop's steps."""
+    seen, calls, elsewhere = profile.observations, profile.host.calls, profile.host.called_elsewhere
+    assert seen
+    main = max((d for d in dispatches if len(d.call_start)), key=lambda d: d.total_ps, default=None)
+    if main and main.key in elsewhere:
+        return f"two threads call {main.key}. Give the other one a jitted function of another name"
+    counts = np.diff(np.searchsorted(calls.start, marked.edges))
+    if elsewhere and not counts.any():
+        return "another thread runs the programs. Use iterate() or step() on that thread"
+    # An iterator that fills its buffer takes several items before the loop has run once.
+    is_filling = not counts[0] and (marked.numbers[0] == seen.first_step or not counts.any())
+    if seen.hints.reader and is_filling and seen.host_tracer_level:
+        return f"{seen.hints.reader} reads ahead of the loop. Put iterate() around it, outermost"
+    return None
 
 
 def _observed_marks(profile: Profile) -> Steps | None:

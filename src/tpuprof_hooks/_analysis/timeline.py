@@ -19,7 +19,11 @@ class Timeline:
         self.edges = self.steps.edges
         self.durations = np.diff(self.edges) / PS_PER_S
         self.span = Intervals.of(self.edges[:1], self.edges[-1:])
-        self.busy = Intervals.union(device.busy for device in profile.devices)
+        self.busy = Intervals.union(
+            device.busy
+            for device in profile.devices
+            if device.name not in self.steps.foreign_devices
+        )
         self.collective = self._exposed_collectives()
         self.host = HostActivity(profile, self.busy | self.steps.queued)
         # When the devices had nothing to do. Without their ops, that is not known.

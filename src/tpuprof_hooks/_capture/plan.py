@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from opentelemetry.trace import SpanContext
 
+from tpuprof_hooks._model.observations import Observations
 from tpuprof_hooks._options.options import Options
 from tpuprof_hooks._options.schedule import Window
+from tpuprof_hooks._util.changes import Change
 from tpuprof_hooks._util.storage import Location
 from tpuprof_hooks._wire.tpu_profiler_pb2 import ProfileRequest
 from tpuprof_hooks.summary import Capture, Trigger
@@ -32,16 +35,16 @@ class Reply:
     results: dict[str, bytes] | None
 
 
-@dataclass
+@dataclass(eq=False)
 class Plan:
     trigger: Trigger
     request: ProfileRequest
     # The steps to capture. With neither these nor `step_count`, recording starts at once.
     window: Window | None = None
     # As many steps, from the next one that begins.
-    step_count: int | None = None
-    # Asked on the training thread, just before the first step: is it still wanted?
-    confirm: Callable[[], bool] | None = None
+    step_count: int = 0
+    # Asked on the training thread, after the opening fence, with its seconds: is it still wanted?
+    confirm: Callable[[float], bool] | None = None
     # The span that this capture continues (a remote caller's), or the one that it links to.
     parent: SpanContext | None = None
     link: SpanContext | None = None
@@ -51,9 +54,27 @@ class Plan:
     full_reply: bool = False
     reply: "Future[Reply]" = field(default_factory=Future)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the job's own code asked for it, as a block or a window."""
+        return self.trigger in ("block", "schedule")
+
     def fail(self, error: Exception) -> None:
         if not self.reply.done():
             self.reply.set_exception(error)
+
+
+@dataclass(frozen=True, eq=False)
+class Recorded:
+    """A finished recording, in a temporary folder. Whoever takes it undoes `folder_change`."""
+
+    plan: Plan
+    folder: Path
+    folder_change: Change
+    # The XSpaces, with the model's framework first.
+    files: tuple[Path, ...]
+    observations: Observations
+    collected_ns: int
 
 
 def local_request(options: Options) -> ProfileRequest:

@@ -1,36 +1,38 @@
-"""One use of the native profiler, from its start to its files on disk."""
+"""Takes one capture through its states. Any thread sends events, and its own does the work."""
 
 import contextlib
-import shutil
-import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
+from time import monotonic
+from typing import Any, ClassVar
 
-from tpuprof_hooks._capture.backend import Levels, giving_way
-from tpuprof_hooks._capture.controller import CONTROLLER
-from tpuprof_hooks._capture.jax_backend import JaxBackend
-from tpuprof_hooks._capture.marks import StepMarks
-from tpuprof_hooks._capture.plan import NotCapturedError, Plan
-from tpuprof_hooks._model.observations import Hints, HostEvent, Observations
+from tpuprof_hooks._capture import memory, slicing, states
+from tpuprof_hooks._capture.native import NativeProfilers, guard_entry
+from tpuprof_hooks._capture.plan import BusyError, NotCapturedError, Plan, Recorded
+from tpuprof_hooks._capture.states import ENDING, FINAL, RUNNING, Event, State
+from tpuprof_hooks._model.events import MOST_EVENTS, Step
+from tpuprof_hooks._model.observations import VOID_STAT
+from tpuprof_hooks._options.options import Options
 from tpuprof_hooks._probes import frameworks
-from tpuprof_hooks._probes.garbage import Collections
-from tpuprof_hooks._probes.sampler import Sampler
-from tpuprof_hooks._probes.stacks import StackReader
+from tpuprof_hooks._probes.framework import Levels
+from tpuprof_hooks._probes.probes import Probes
 from tpuprof_hooks._util import units
-from tpuprof_hooks._util.console import Console
+from tpuprof_hooks._util.console import Console, describe
 from tpuprof_hooks._util.signals import wait_until
-from tpuprof_hooks._util.storage import temporary_folder
+from tpuprof_hooks._util.threads import Background
+from tpuprof_hooks._util.trace_context import ambient_span
 
-# How long a start waits for the previous recording's stop.
-_PREVIOUS_STOP_S = 5.0
-_GIVE_WAY_S = 60.0
-# Python hands the GIL over after 5 ms by default, so busy code shorter than that is never seen.
-_SWITCH_INTERVAL_S = 0.001
-_MOST_EVENTS = 200_000
+# Guards the state of every capture in the process. It is never held while anyone waits, and it
+# is reentrant because a signal handler may end a capture while its thread holds it.
+LOCK = threading.RLock()
+
+_NATIVE_CALL_S = 60.0
+_IDLE_S = 1.0
+# A fence that comes this soon after the last step waits for nothing but the steps' work.
+_JUST_ENDED_S = 0.02
 _HOLDERS = {
     "block": "a capture() block",
     "schedule": "a scheduled capture",
@@ -39,265 +41,248 @@ _HOLDERS = {
 }
 
 
-@dataclass
-class Job:
-    """What a recording knows of the training job. Its owner keeps it up to date."""
-
-    console: Console
-    stacks: StackReader
-    thread_id: int
-    max_duration_s: float
-    framework: str | None = None
-    collections: Collections = field(default_factory=Collections)
-    hints: Hints = Hints()  # noqa: RUF009
-    first_step: int | None = None
-
-
-@dataclass(frozen=True)
-class Recorded:
-    """A finished recording. Whoever takes it removes `folder`."""
-
-    plan: Plan
-    folder: Path
-    # The XSpaces, with the model's framework first.
-    files: tuple[Path, ...]
-    observations: Observations
-    collected_ns: int
-
-
 class Recording:
-    """Starts on the caller's thread. Its own thread samples stacks, and then stops it."""
+    # The one that has the process's native profiler.
+    holder: ClassVar["Recording | None"] = None
 
     def __init__(
         self,
-        plan: Plan,
-        job: Job,
+        options: Options,
+        probes: Probes,
+        console: Console,
         deliver: Callable[[Recorded], None],
-        adopt: Callable[["Recording"], None],
+        plan: Plan,
     ) -> None:
-        """Raises BusyError if the profiler is in use.
-
-        Ctrl-C can come between a return and an assignment, so the owner gets us through `adopt`.
-        """
-        self.plan = plan
-        self._job = job
+        self.plan, self.state = plan, State.WAITING
+        # The steps to record. They are later than the plan's if the profiler was not free.
+        self.window = plan.window
+        self.first_step: Step | None = None
+        self.last_step: Step | None = None
+        self.budget = memory.MemoryBudget(options.max_recording_bytes or memory.default_limit(), 0)
+        self._options, self._probes, self._console = options, probes, console
         self._deliver = deliver
-        self._events: list[HostEvent] = []
-        # When each wait for a batch ended, and its seconds. Tuples are the cheapest to make.
-        self.input_waits: deque[tuple[int, float]] = deque(maxlen=_MOST_EVENTS)
-        self._problems: list[str] = []
-        self._sampler = Sampler(job.stacks)
-        # Reentrant, because a signal handler may stop us while its thread is in here.
-        self._lock = threading.RLock()
-        self.is_over = False
-        # Released to wake the thread. Waiting on it costs a sample half as much as on an Event.
-        self._awake = threading.Lock()
-        self._awake.acquire()
-        self._end_ns = 0
-        self._drained = self._ends_with_step = self._discard = False
-        self._limit_s = plan.request.duration_ms / 1000 or job.max_duration_s
-        self._has_started = self._has_stopped = False
-        # Its files have been handed over, or given up.
-        self.is_done = False
-        starting = threading.Lock()
-        self._thread = threading.Thread(
-            target=self._run, args=(starting,), name="tpuprof-recording", daemon=True
-        )
-        undo = contextlib.ExitStack()
-        undo.callback(setattr, self, "is_over", True)
-        try:
-            with starting:
-                self._thread.start()
-                self._start(undo)
-                adopt(self)
-                self._has_started = True
-        finally:
-            if not self._has_started:
-                undo.close()
+        self._frameworks = frameworks.to_record(probes.framework)
+        self._native: NativeProfilers | None = None
+        self._while_recording = contextlib.ExitStack()
+        self._annotation: Any = None
+        self._error: Exception | None = None
+        self._problems: tuple[str, ...] = ()
+        self._start = self._end = 0.0
+        self._last_step_end: float | None = None
+        self._is_drained = self._ends_with_step = False
+        self._thread = Background("recording", console, "record", self._advance)
 
-    def _start(self, undo: contextlib.ExitStack) -> None:
-        plan, wanted = self.plan, frameworks.backends(self._job.framework)
-        undo.callback(CONTROLLER.release, self)
-        self._backends = CONTROLLER.claim(self, _HOLDERS[plan.trigger], wanted, _PREVIOUS_STOP_S)
-        self.marks = StepMarks(self._backends[0])
-        self._folder = temporary_folder("tpuprof-")
-        undo.callback(shutil.rmtree, self._folder, ignore_errors=True)
-        if plan.trigger != "remote" or plan.window:
-            self.fence()
-        self._start_backends(undo)
-        self._start_ns, self._began = time.time_ns(), time.monotonic()
-        self._tripwires = undo.enter_context(contextlib.ExitStack())
-        for backend in self._backends:
-            self._tripwires.enter_context(giving_way(backend, self._give_way))
+    @staticmethod
+    def profiler_is_stopping() -> bool:
+        return (holder := Recording.holder) is not None and holder.state in ENDING
 
-    def _start_backends(self, undo: contextlib.ExitStack) -> None:
-        opts = self.plan.request.opts
-        levels = Levels(opts.host_tracer_level, opts.device_tracer_level, opts.python_tracer_level)
-        for index, backend in enumerate(self._backends):
-            folder = self._folder / backend.name
-            folder.mkdir()
-            undo.callback(backend.stop)
-            if not index:
-                backend.start(levels, folder)
-            else:
-                # Two tracers cannot share a GPU, or the interpreter.
-                device = levels.device if isinstance(backend, JaxBackend) else 0
-                with self._job.console.guard(f"record {backend.name} too"):
-                    backend.start(Levels(levels.host, device, 0), folder)
+    def start(self) -> None:
+        """Returns once it records, or has failed to."""
+        self.plan.link = ambient_span()
+        with LOCK:
+            if (holder := Recording.holder) is None:
+                self._send(Event.START)
+        if holder:
+            doing = "still being stopped" if holder.state in ENDING else "recording"
+            self._fail(BusyError(f"{_HOLDERS[holder.plan.trigger]} is {doing}"), "start")
+        elif not wait_until(lambda: self.state is not State.STARTING, _NATIVE_CALL_S):
+            self._fail(TimeoutError("it did not start in time"), "start")
+
+    def mark(self, step: Step) -> None:
+        """A step begins. XProf recognises the annotation by these stats."""
+        self._close_annotation()
+        self.first_step, self.last_step = self.first_step or step, step
+        if not self._probes.steps.problem:
+            self._annotation = self._frameworks[0].annotate("train", _r=1, step_num=step.number)
+
+    def unmark(self) -> None:
+        """The latest step's batch never came."""
+        if self._annotation is not None:
+            self._annotation.set_metadata(**{VOID_STAT: 1})
+        self._close_annotation()
+
+    def annotate(self, name: str) -> Any:
+        return self._frameworks[0].annotate(name)
 
     def fence(self, limit_s: float | None = None) -> bool:
-        """Wait until the device has done all that is queued, and say whether it has."""
-        deadline = time.monotonic() + (limit_s or self._job.max_duration_s)
-        with self._job.console.guard("wait for the device"):
-            return all(
-                backend.fence(lambda: not self.is_over and time.monotonic() < deadline)
-                for backend in self._backends
-            )
+        """Wait until the device has done the training thread's work, and say whether it has."""
+        deadline = monotonic() + (limit_s or self._options.max_duration_secs)
+
+        def go_on() -> bool:
+            return self.state in (State.WAITING, *RUNNING) and monotonic() < deadline
+
+        with self._console.guard("wait for the device"):
+            root = self._probes.stacks.thread.root
+            return all(framework.fence(go_on, root) for framework in self._frameworks)
         return False
 
-    def add(self, event: HostEvent, keep: bool = True) -> None:
-        """Any compile may mean that JAX has started, even one that is not kept."""
-        if self.is_over:
-            return
-        if keep and len(self._events) < _MOST_EVENTS:
-            self._events.append(event)
-        for backend in self._backends if event.kind == "compile" else ():
-            if isinstance(backend, JaxBackend):
-                with self._job.console.guard("start JAX's profiler"):
-                    backend.start_if_waiting()
-
     def finish(self, problem: str | None = None, fence_s: float | None = None) -> None:
-        """Wait for queued work, then stop in the background."""
-        if self.is_over:
-            return
-        # If the latest step has only just ended, all that the fence waits for is the steps'.
-        ends_with_step = time.time_ns() - (self.marks.last_end_ns or 0) < 2_000_000
-        drained = False
+        """Wait for queued work, and then end."""
         try:
-            drained = self.fence(fence_s)
-            if threading.get_ident() == self._job.thread_id:
-                self.marks.close_annotation()
+            if self.state is State.RECORDING:
+                last_end = (self.last_step and self.last_step.end) or 0
+                just_ended = monotonic() - last_end < _JUST_ENDED_S
+                self._is_drained, self._ends_with_step = self.fence(fence_s), just_ended
+                if threading.get_ident() == self._probes.stacks.thread.ident:
+                    self._close_annotation()
         finally:
-            self.stop(problem, drained=drained, ends_with_step=ends_with_step)
+            self.end(problem)
 
-    def stop(
-        self,
-        problem: str | None = None,
-        *,
-        drained: bool = False,
-        ends_with_step: bool = False,
-        discard: bool = False,
-    ) -> None:
-        """Stop in the background, without a fence. Only the first call counts."""
-        with self._lock:
-            if self.is_over:
-                return
-            self._end_ns = time.time_ns()
-            self._drained, self._ends_with_step, self._discard = drained, ends_with_step, discard
-            self._problems.extend(filter(None, [problem]))
-            CONTROLLER.stopping()
-            self.is_over = True
-            self._awake.release()
+    def end(self, problem: str | None = None) -> None:
+        """Stop in the background, and keep what there is. `problem` says why that is early."""
+        with LOCK:
+            if self.state is State.RECORDING:
+                self._end, self._problems = monotonic(), (problem,) if problem else ()
+                self._last_step_end = self.last_step.end if self.last_step else None
+            elif self.state in (State.WAITING, State.STARTING):
+                self._error = NotCapturedError(f"it had not begun. {problem or ''}".strip())
+            self._send(Event.END)
+
+    def cancel(self, error: Exception | None) -> None:
+        """Stop in the background, and keep nothing. Whoever waits for the plan gets `error`."""
+        with LOCK:
+            self._error = self._error or error
+            self._send(Event.CANCEL)
+
+    def on_compile(self) -> None:
+        if self._native and self.state is State.RECORDING:
+            with self._console.guard("start JAX's profiler"):
+                self._native.start()
+
+    def _send(self, event: Event) -> None:
+        with LOCK:
+            self.state = states.after(self.state, event)
+            if self.state in (*RUNNING, *ENDING):
+                Recording.holder = self
+            elif Recording.holder is self:
+                Recording.holder = None
+        self._thread.wake()
+
+    def _close_annotation(self) -> None:
+        """An annotation that is still open when recording stops is lost."""
+        annotation, self._annotation = self._annotation, None
+        if annotation is not None:
+            annotation.__exit__(None, None, None)
 
     def _give_way(self) -> None:
-        if threading.current_thread() is self._thread:
+        if self._thread.is_current:
             return
-        if not self.is_over:
+        if self.state in RUNNING:
             message = "another profiler started, so our capture ended early"
-            self._job.console.warn_once("gave way", f"{message}. What it has is kept.")
+            self._console.warn_once("gave way", f"{message}. What it has is kept.")
             self.finish(f"{message.capitalize()}.")
-        wait_until(lambda: self._has_stopped, _GIVE_WAY_S)
+        wait_until(lambda: self.state in FINAL, _NATIVE_CALL_S)
 
-    def _run(self, starting: threading.Lock) -> None:
-        starting.acquire()
+    def _fail(self, error: Exception, verb: str) -> None:
+        if isinstance(error, BusyError):
+            if self.plan.is_local:
+                self._console.warn_once("busy", f"skipped {self.window or 'the block'}: {error}.")
+        else:
+            self._console.warn_of_failure(f"{verb} the profiler", error)
+            error = NotCapturedError(f"the profiler did not {verb} ({describe(error)})")
+        self.cancel(error)
+
+    # The rest runs on the recording's own thread.
+
+    def _advance(self) -> float:
+        """Do what the state calls for, and return when to look again."""
+        state = self.state
         try:
-            if self._has_started:
-                self._record()
-        finally:
-            self.is_done = True
+            if state is State.STARTING:
+                self._start_native()
+            elif state is State.RECORDING:
+                return self._check_limits()
+            elif state in ENDING:
+                self._stop_native()
+        except Exception as error:
+            self._fail(error, "start" if state is State.STARTING else "stop")
+            error.__traceback__ = None  # A session that failed to stop records until it is freed.
+        if state in ENDING:
+            self._send(Event.STOPPED)
+        elif state in FINAL:
+            self._thread.stop()
+            if self._error and state is State.DROPPED:
+                self.plan.fail(self._error)
+        return _IDLE_S
 
-    def _record(self) -> None:
-        console = self._job.console
-        files: dict[str, Path] = {}
-        try:
-            with console.guard("sample the training thread"):
-                self._sample()
-            if not self.is_over:
-                self._awake.acquire(timeout=max(self._remaining_s(), 0))
-            self._stop_at_limit()
-            for backend in self._backends:
-                with contextlib.suppress(OSError):  # The folder may have vanished meanwhile.
-                    self._folder.mkdir(0o700, parents=True, exist_ok=True)
-                    (self._folder / backend.name).mkdir(exist_ok=True)
-                with console.guard(f"stop {backend.name}'s profiler"):
-                    if path := backend.stop():
-                        files[backend.name] = path
-                    continue
-                self._discard = self._discard or backend is self._backends[0]
-        finally:
-            self._tripwires.close()
-            CONTROLLER.release(self)
-            self._has_stopped = True
-        if not self._discard:
-            with console.guard("keep a capture"):
-                self._deliver(self._recorded(files))
-                return
-        shutil.rmtree(self._folder, ignore_errors=True)
-        if self.plan.window is None or len(self.marks):
-            self.plan.fail(NotCapturedError("the recording was lost; the job's log says why"))
+    def _start_native(self) -> None:
+        opts, stack = self.plan.request.opts, self._while_recording
+        for framework in self._frameworks:
+            for entry in framework.profiler_entries():
+                stack.enter_context(guard_entry(entry, self._give_way))
+        levels = Levels(opts.host_tracer_level, opts.device_tracer_level, opts.python_tracer_level)
+        self._native = NativeProfilers(self._frameworks, levels, self._console)
+        self._native.start()
+        self.budget = memory.MemoryBudget(self.budget.limit_bytes, memory.used_bytes())
+        self._events = self._probes.log.reader()
+        self._start = monotonic()
+        self._zero_ns = time.time_ns() - time.monotonic_ns()
+        on_tensorflow = self._frameworks[0] is frameworks.TENSORFLOW
+        stack.enter_context(self._probes.sampler.recording(on_tensorflow))
+        self._send(Event.STARTED)
 
-    def _remaining_s(self) -> float:
-        return self._limit_s - (time.monotonic() - self._began)
+    def _check_limits(self) -> float:
+        asked_s, longest_s = self.plan.request.duration_ms / 1000, self._options.max_duration_secs
+        left_s = self._start + (asked_s or longest_s) - monotonic()
+        is_compiling = self._probes.sampler.latest_place.activity == "compile"
+        self.budget.update(memory.used_bytes(), is_compiling)
+        if left_s <= 0 and asked_s:
+            self.end()
+        elif left_s <= 0:
+            self._end_at(f"its longest duration, {units.duration(longest_s)}", "max_duration_secs")
+        elif self.budget.is_spent:
+            limit = units.size(self.budget.limit_bytes)
+            self._end_at(f"its memory limit, {limit}", "max_recording_bytes")
+        elif len(self._events.unread) > 0.9 * MOST_EVENTS:
+            self._end_at("the most steps that a capture can hold", None)
+        return max(min(left_s, self.budget.next_check_s), 0)
 
-    def _sample(self) -> None:
-        inputs_unseen = self._backends[0].name == "tensorflow"
-        usual = sys.getswitchinterval()
-        sys.setswitchinterval(min(usual, _SWITCH_INTERVAL_S))
-        try:
-            while (left := self._remaining_s()) > 0:
-                delay_s = self._sampler.next_delay_s(len(self.marks), self._limit_s - left)
-                if self._awake.acquire(timeout=min(delay_s, left)):
-                    break
-                self._sampler.sample(self._job.thread_id, inputs_unseen)
-        finally:
-            sys.setswitchinterval(usual)
+    def _end_at(self, limit: str, option: str | None) -> None:
+        self.end(problem := f"Recording ended at {limit}.")
+        advice = f"Capture fewer steps{f', or raise {option}' if option else ''}."
+        self._console.warn_once(f"limit {option}", f"{problem} {advice}")
 
-    def _stop_at_limit(self) -> None:
-        problem = None
-        if not self.is_over and not self.plan.request.duration_ms:
-            problem = f"Recording ended at its longest duration, {units.duration(self._limit_s)}."
-            advice = "Capture fewer steps, or raise max_duration_secs."
-            self._job.console.warn_once("too long", f"{problem} {advice}")
-        self.stop(problem)
+    def _stop_native(self) -> None:
+        native, self._native = self._native, None
+        with contextlib.ExitStack() as undo:
+            with self._while_recording:
+                if native is None:
+                    return
+                undo.enter_context(native.folder_change)
+                files = native.stop()
+            if self.budget.stop_s > 0.1:
+                memory.give_back()
+            if self.state is State.STOPPING:
+                self._deliver(self._recorded(native, files))
+                undo.pop_all()
 
-    def _recorded(self, files: dict[str, Path]) -> Recorded:
-        job, opts = self._job, self.plan.request.opts
-        collected_ns = time.time_ns()
-        framework = frameworks.running(job.framework) or self._backends[0].name
-        main = next((b for b in self._backends if b.name == framework), self._backends[0])
-        waits = [
-            HostEvent("input", end_ns - int(seconds * 1e9), end_ns)
-            for end_ns, seconds in self.input_waits.copy()
-            if end_ns <= self._end_ns
-        ]
-        observations = Observations(
-            self._start_ns,
-            self._end_ns,
+    def _recorded(self, native: NativeProfilers, files: dict[str, Path]) -> Recorded:
+        probes, opts, collected_ns = self._probes, self.plan.request.opts, time.time_ns()
+        # A pause that ends between these two lines is stored twice, which changes no figure.
+        open_pause, logged = probes.steps.open_pause(), self._events.take()
+        events = [e for e in (*logged, open_pause) if e and not isinstance(e, Step)]
+        steps = []
+        if (first := self.first_step) and (last := self.last_step) and not probes.steps.problem:
+            steps = [
+                e for e in logged if isinstance(e, Step) and first.start <= e.start < last.start
+            ]
+            steps.append(replace(last, end=last.end and self._last_step_end))
+        seen = slicing.observations([*steps, *events], self._start, self._end, self._zero_ns)
+        framework = frameworks.running(probes.framework) or self._frameworks[0].NAME
+        seen = replace(
+            seen,
             trigger=self.plan.trigger,
-            framework=main.name,
-            windowed=self.plan.window is not None,
-            drained=self._drained,
-            ends_with_step=self._ends_with_step,
-            first_step=job.first_step,
-            steps=self.marks.result(self._end_ns),
-            events=(*self._events, *waits, *job.collections.between(self._start_ns, self._end_ns)),
-            samples=self._sampler.result(),
-            hints=job.hints,
-            devices=main.devices(),
+            framework=framework,
+            windowed=self.window is not None,
+            drained=self._is_drained,
+            ends_with_step=self._ends_with_step and all(mark.end_ns for mark in seen.steps),
+            first_step=probes.steps.first_number,
+            steps_problem=probes.steps.problem,
+            hints=probes.user_code,
+            devices=frameworks.local_devices(framework),
             host_tracer_level=opts.host_tracer_level,
             device_tracer_level=opts.device_tracer_level,
-            problems=tuple(self._problems),
+            problems=self._problems,
         )
-        ordered = sorted(files, key=lambda name: name != main.name)
-        paths = tuple(files[name] for name in ordered)
-        return Recorded(self.plan, self._folder, paths, observations, collected_ns)
+        paths = tuple(files[name] for name in sorted(files, key=lambda name: name != framework))
+        return Recorded(self.plan, native.folder, native.folder_change, paths, seen, collected_ns)

@@ -1,256 +1,256 @@
-"""Starts and ends one profiler's captures at the right steps."""
+"""Starts and ends one run's captures at the right steps."""
 
+import functools
 import math
-import threading
 from collections.abc import Callable
+from time import monotonic
 
-from tpuprof_hooks._capture.plan import BusyError, NotCapturedError, Plan, local_request
-from tpuprof_hooks._capture.recording import Job, Recorded, Recording
+from tpuprof_hooks._capture.plan import BusyError, NotCapturedError, Plan, Recorded, local_request
+from tpuprof_hooks._capture.recording import LOCK, Recording
+from tpuprof_hooks._capture.states import ENDING, FINAL, RUNNING, State
+from tpuprof_hooks._model.events import Step
 from tpuprof_hooks._options.options import Options
 from tpuprof_hooks._options.schedule import Window
 from tpuprof_hooks._probes import identity
-from tpuprof_hooks._util.signals import pass_on_if_signalled, wait_until
-from tpuprof_hooks._util.trace_context import ambient_span
+from tpuprof_hooks._probes.framework import QUEUE_DEPTH
+from tpuprof_hooks._probes.probes import Probes
+from tpuprof_hooks._util.console import Console
+from tpuprof_hooks._util.signals import wait_until
+
+# How long training waits for the previous recording to stop before it goes on without a capture.
+PREVIOUS_STOP_S = 1.0
+# After this long without a step, in seconds and in steps, a finished window is closed.
+_IDLE_WINDOW_S, _IDLE_WINDOW_STEPS = 2.0, 2 * QUEUE_DEPTH
 
 
-class Director:
-    """The first to ask gets the profiler, except that a scheduled window, which cannot be had
-    again, ends a remote or automatic capture early.
-
-    The training thread calls `on_step`, and other threads `request` and `cancel`.
+class CaptureScheduler:
+    """Captures are first come, first served. A scheduled window has priority: it ends a remote
+    or automatic capture early.
     """
 
-    def __init__(self, options: Options, job: Job, deliver: Callable[[Recorded], None]) -> None:
-        self._options = options
+    def __init__(
+        self,
+        options: Options,
+        probes: Probes,
+        console: Console,
+        deliver: Callable[[Recorded], None],
+    ) -> None:
+        self._options, self._steps, self._console = options, probes.steps, console
+        self._new_recording = functools.partial(Recording, options, probes, console, deliver)
         self._schedule = options.schedule
-        self._job = job
-        self._console = job.console
-        self._deliver = deliver
-        # Guards `_waiting`, `_closed` and `quiet_until`. It is never held across a fence.
-        self._lock = threading.RLock()
-        self._next = self._schedule.next_window(0)
-        self._waiting: Plan | None = None
-        self._closed = False
-        self._step = -1
-        self._scheduled = 0
-        self._recordings: list[Recording] = []
-        self.recording: Recording | None = None
+        self._next_window = self._schedule.next_window(0)
+        self._has_scheduled = self._is_closed = False
+        # The captures that have not reached a final state, the latest first.
+        self._captures: list[Recording] = []
         # The recording that the latest step was in, and the step at which that may change.
         self._inside: tuple[Recording | None, float] = None, 0
-        # `on_step` need not be called for steps before this one.
-        self.quiet_until: float = -math.inf
+        # The plan that is letting steps pass while the previous recording stops.
+        self._late: Plan | None = None
 
-    @property
-    def is_recording(self) -> bool:
-        return (recording := self.recording) is not None and not recording.is_over
+    def find(self, *states: State, plan: Plan | None = None) -> Recording | None:
+        found = (c for c in self._captures if c.state in states and plan in (None, c.plan))
+        return next(found, None)
 
     @property
     def is_busy(self) -> bool:
         """Whether a recording is running or being stopped."""
-        return not all(recording.is_done for recording in self._recordings)
+        return self.find(*RUNNING, *ENDING) is not None
 
-    @property
-    def is_free(self) -> bool:
-        return not self.is_recording and self._waiting is None
-
-    def is_waiting(self, plan: Plan) -> bool:
-        return self._waiting is plan
-
-    def takes_part(self) -> bool:
-        ranks = self._options.ranks
-        return ranks is None or identity.current().rank in ranks
+    def is_selected_rank(self) -> bool:
+        return self._options.ranks is None or identity.current().rank in self._options.ranks
 
     def start_block(self) -> None:
-        self._start_own(Plan("block", local_request(self._options)), "the block")
-
-    def mark_if_inside(self, number: int, count: int) -> bool:
-        """The cheap form of `on_step`, for steps that a recording simply goes on through."""
-        recording, until = self._inside
-        if number <= self._step or number + count > until or not recording or recording.is_over:
-            return False
-        self._step = number + count - 1
-        recording.marks.begin(number, count)
-        return True
-
-    def on_step(self, number: int, count: int) -> None:
-        """`count` steps from `number` on are about to run, as one call."""
-        if self._closed:
-            return
-        self._step, self._inside = number + count - 1, (None, 0)
-        if (recording := self.recording) and (window := recording.plan.window):
-            reached = recording.marks.reached
-            if number > window.last or (reached is not None and number <= reached):
-                recording.marks.end()
-                recording.finish()
-        self._start_due_window(number)
-        if not self.is_recording:
-            self._start_waiting(number)
-        if (recording := self.recording) and not recording.is_over:
-            if not len(recording.marks) and not recording.plan.window:
-                recording.fence()  # Only steps that begin with an empty queue can be told apart.
-            recording.marks.begin(number, count)
-            window = recording.plan.window
-            last = window.last + 1 if window else math.inf
-            self._inside = recording, min(last, self._next.first if self._next else math.inf)
-        elif recording:
-            recording.marks.close_annotation()
-        self._set_quiet()
-
-    def call_at_next_step(self) -> None:
-        self.quiet_until = -math.inf
-
-    def on_loop_end(self, count: int | None) -> None:
-        """An epoch's last call ran `count` steps; None, if it ran as many as was said."""
-        recording = self.recording
-        if recording is None or recording.is_over:
-            return
-        marks, plan = recording.marks, recording.plan
-        if count is None:
-            marks.end()
-        else:
-            marks.correct(count)
-        if plan.window and not len(marks):
-            self._take_back(recording)
-        elif plan.window and (marks.reached or 0) >= plan.window.last:
-            recording.finish()
+        if self.is_selected_rank():
+            recording = self._add(Plan("block", local_request(self._options)))
+            wait_until(lambda: not Recording.profiler_is_stopping(), PREVIOUS_STOP_S)
+            recording.fence()
+            recording.start()
 
     def request(self, plan: Plan) -> None:
-        """Accept a remote or automatic capture, or raise BusyError."""
-        with self._lock:
-            if self._closed:
+        """Accept a remote or automatic capture, from any thread, or raise BusyError."""
+        with LOCK:
+            if self._is_closed:
                 raise NotCapturedError("the job has finished training")
-            if not self.is_free:
+            if self.find(State.WAITING, *RUNNING):
                 raise BusyError("another capture is in progress")
-            if plan.window or plan.step_count:
-                self._waiting = plan
-            else:
-                self._start(plan)
-            self.quiet_until = -math.inf
+            recording = self._add(plan)
+            self._steps.notify_from = -math.inf
+        if not (plan.window or plan.step_count):
+            wait_until(
+                lambda: not Recording.profiler_is_stopping(), self._options.max_duration_secs
+            )
+            recording.start()
 
-    def cancel(self, plan: Plan, *, keep: bool) -> None:
-        """End a capture now. With `keep`, what it has is delivered."""
-        with self._lock:
-            if self._waiting is plan:
-                self._waiting = None
-                plan.fail(NotCapturedError("it was ended before its first step"))
-            elif (recording := self.recording) and recording.plan is plan:
-                recording.stop(discard=not keep)
+    def mark_if_inside(self, step: Step) -> bool:
+        """The cheap form of `on_step`, for a step that a recording simply goes on through."""
+        recording, until = self._inside
+        if not (recording and recording.state is State.RECORDING and recording.last_step):
+            return False
+        if is_inside := recording.last_step.last < step.number and step.last < until:
+            recording.mark(step)
+        return is_inside
 
-    def close(self, reached: int | None, problem: str | None, fence_s: float | None) -> None:
-        """Training is over, and `reached` was its last step."""
-        with self._lock:
-            self._closed = True
-            if self._waiting:
-                self._waiting.fail(NotCapturedError("the job finished training first"))
-        if (recording := self.recording) and not recording.is_over:
-            window = recording.plan.window
-            if window and not problem and (reached or 0) < window.last:
-                self._console.warn(f"training ended at step {reached}, inside {window}.")
+    def on_step(self, step: Step) -> None:
+        if self._is_closed:
+            return
+        self._inside, before = (None, 0), self.find(*RUNNING)
+        if before and before.window and _is_past(before, step):
+            before.finish()
+        if window := self._take_due_window(step):
+            self._schedule_window(window)
+        if not self.find(*RUNNING):
+            self._start_due(step)
+        recording = self.find(State.RECORDING)
+        is_first = recording and not recording.first_step
+        if recording and is_first and not recording.window:
+            recording.fence()  # Only steps that begin with an empty queue can be told apart.
+        if is_first or recording is not before or self._late:
+            step.held_s, step.start = monotonic() - step.start, monotonic()
+        if recording:
+            recording.mark(step)
+            last = recording.window.last + 1 if recording.window else math.inf
+            self._inside = recording, min(last, self._first_due_step())
+        with LOCK:
+            self._steps.notify_from = -math.inf if self.find(*RUNNING) else self._first_due_step()
+
+    def on_loop_end(self, step: Step) -> None:
+        if self._is_closed or (recording := self.find(State.RECORDING)) is None:
+            return
+        if step.count <= 0:
+            recording.unmark()
+        if recording.window and step.count <= 0 and recording.first_step is step:
+            # The window's first batch never came, so it opens again in the next epoch.
+            recording.cancel(None)
+            self._add(recording.plan)
+        elif recording.window and step.last >= recording.window.last:
+            began = monotonic()
+            recording.finish()
+            step.held_s += monotonic() - began
+
+    def end_if_overdue(self, usual_s: float) -> None:
+        """From another thread: end a capture that should not wait for the next step to do so."""
+        recording = self.find(State.RECORDING)
+        if not (recording and (first := recording.first_step) and (last := recording.last_step)):
+            return
+        idle_s = monotonic() - last.end if last.end else 0.0
+        is_complete = recording.window and last.last >= recording.window.last
+        if is_complete and idle_s > max(_IDLE_WINDOW_S, _IDLE_WINDOW_STEPS * usual_s):
+            recording.finish()
+        elif (window := self._next_window) and not recording.plan.is_local and last is not first:
+            # A large recording takes seconds to stop, which has to be over when the window is due.
+            step_s = (last.start - first.start) / max(last.number - first.number, 1)
+            due_in_s, stop_s = (window.first - last.last) * step_s, recording.budget.stop_s
+            if PREVIOUS_STOP_S / 3 < stop_s > due_in_s / 3 and self.is_selected_rank():
+                recording.end(f"It was ended early for the scheduled {window}.")
+
+    def close(self, problem: str | None, fence_s: float | None) -> None:
+        """Training is over. `problem` is what cut it short, if anything did."""
+        with LOCK:
+            self._is_closed = True
+        reached, missed = self._steps.number, None
+        while waiting := self.find(State.WAITING):
+            missed = waiting.window if waiting.plan.is_local else missed
+            waiting.cancel(NotCapturedError("the job finished training first"))
+        if recording := self.find(*RUNNING):
             if problem:
                 self._console.warn("training stopped during a capture; saving what it has.")
+            elif recording.window and (reached or 0) < recording.window.last:
+                self._console.warn(f"training ended at step {reached}, inside {recording.window}.")
             recording.finish(problem, fence_s)
-        repeats = self._schedule.every_steps and self._scheduled
-        if self._next and not repeats and not problem and self.takes_part():
-            got = f"training ended at step {reached}"
-            if reached is None:
-                got = "no step was seen. In a loop, use profiler.iterate() or profiler.step()"
-            self._console.warn(f"never reached {self._next}: {got}.")
+        if not (self._schedule.every_steps and self._has_scheduled):
+            missed = missed or self._next_window
+            if missed and not problem and self.is_selected_rank():
+                got = f"training ended at step {reached}"
+                if reached is None:
+                    got = "no step was seen. In a loop, use profiler.iterate() or profiler.step()"
+                self._console.warn(f"never reached {missed}: {got}.")
 
     def stop(self, problem: str) -> None:
         """Make sure that nothing records any more, without waiting for the device."""
-        with self._lock:
-            self._closed = True
-        for recording in self._recordings:
-            recording.stop(problem)
+        with LOCK:
+            self._is_closed = True
+            for recording in self._captures:
+                recording.end(problem)
 
-    def join(self, timeout_s: float) -> bool:
-        """Wait for the native profiler to stop, and say whether it has."""
-        return wait_until(lambda: not self.is_busy, timeout_s)
+    def _add(self, plan: Plan) -> Recording:
+        recording = self._new_recording(plan)
+        with LOCK:
+            self._captures = [recording, *(c for c in self._captures if c.state not in FINAL)]
+        return recording
 
-    def _start_due_window(self, number: int) -> None:
-        window = self._next
-        if window and window.last < number:
-            self._next = self._schedule.next_window(number)
-            first = self._job.first_step == number
-            if self.takes_part() and not (first and self._schedule.every_steps):
-                how = "training began at" if first else "the count jumped to"
-                self._console.warn_once("missed", f"never reached {window}: {how} step {number}.")
-            window = self._next
-        if window is None or window.first > self._step:
-            return
-        # One call of several steps can reach into further windows. They become one capture.
-        while (later := self._schedule.next_window(window.last + 1)) and later.first <= self._step:
-            window = Window(window.first, later.last)
-        self._next = later
-        if (recording := self.recording) and not recording.is_over:
-            if recording.plan.trigger == "schedule" and recording.plan.window:
-                # One call of several steps ends the window before, and begins this one.
-                recording.plan.window = Window(recording.plan.window.first, window.last)
-                return
-            recording.marks.end()
-            recording.finish(f"It was ended early for the scheduled {window}.")
-        self._scheduled += 1
-        self._start_own(Plan("schedule", local_request(self._options), window), str(window))
+    def _first_due_step(self) -> float:
+        waiting = [c.window for c in self._captures if c.state is State.WAITING]
+        due = [window.first if window else -math.inf for window in waiting]
+        return min([*due, self._next_window.first if self._next_window else math.inf])
 
-    def _start_waiting(self, number: int) -> None:
-        plan = self._waiting
-        if plan is None or (plan.window and plan.window.first > self._step):
-            return
-        try:
-            if plan.confirm and not plan.confirm():
-                raise NotCapturedError("it was not needed after all")
-            if plan.step_count:
-                plan.window = Window(number, number + plan.step_count - 1)
-            elif plan.window and plan.window.first < number:
-                raise NotCapturedError(
-                    f"the job is at step {number}, past step {plan.window.first}"
+    def _take_due_window(self, step: Step) -> Window | None:
+        window = self._next_window
+        if window and window.last < step.number:
+            is_first = self._steps.first_number == step.number
+            if self.is_selected_rank() and not (is_first and self._schedule.every_steps):
+                how = "training began at" if is_first else "the count jumped to"
+                self._console.warn_once(
+                    "missed", f"never reached {window}: {how} step {step.number}."
                 )
-            self._start(plan)
-        except Exception as error:
-            plan.fail(error)
-            pass_on_if_signalled(error)
-        finally:
-            with self._lock:
-                if self._waiting is plan:
-                    self._waiting = None
-                else:  # Its caller left while we were at the fence.
-                    self.cancel(plan, keep=False)
+            window = self._next_window = self._schedule.next_window(step.number)
+        if window is None or window.first > step.last:
+            return None
+        # One call of several steps can reach into further windows. They become one capture.
+        while (later := self._schedule.next_window(window.last + 1)) and later.first <= step.last:
+            window = Window(window.first, later.last)
+        self._next_window = later
+        return window if self.is_selected_rank() else None
 
-    def _take_back(self, recording: Recording) -> None:
-        """The window's first batch never came, so open it again at the next epoch."""
-        plan = recording.plan
-        recording.stop(discard=True)
-        with self._lock:
-            if plan.trigger == "schedule":
-                self._next = plan.window
-                self._scheduled -= 1
-            else:
-                self._waiting = plan
-            self.quiet_until = -math.inf
+    def _schedule_window(self, window: Window) -> None:
+        self._has_scheduled = True
+        for earlier in self._captures:
+            if (
+                earlier.plan.is_local
+                and earlier.window
+                and earlier.state in (State.WAITING, *RUNNING)
+            ):
+                # It is late, or one call of several steps ends it and begins this one.
+                earlier.window = earlier.plan.window = Window(earlier.window.first, window.last)
+                return
+        # From here on, requests are refused. One that came just before is ended next.
+        self._add(Plan("schedule", local_request(self._options), window))
+        with LOCK:
+            for other in self._captures[1:]:
+                if other.state is State.WAITING and not (other.window or other.plan.step_count):
+                    other.cancel(BusyError("a scheduled capture is recording"))
+        if other_recording := self.find(*RUNNING):
+            other_recording.finish(f"It was ended early for the scheduled {window}.")
 
-    def _start_own(self, plan: Plan, what: str) -> None:
-        if not self.takes_part():
-            return
-        with self._console.guard("start the profiler"):
-            try:
-                self._start(plan)
-            except BusyError as busy:
-                self._console.warn_once("busy", f"skipped {what}: {busy}.")
+    def _start_due(self, step: Step) -> None:
+        if (recording := self.find(State.WAITING)) is None:
+            return None
+        plan, window = recording.plan, recording.window
+        if not (window.first <= step.last if window else plan.step_count):
+            return None
+        # Only a capture of given steps is worth holding training up for, and only once.
+        wait_s = PREVIOUS_STOP_S if window and plan is not self._late else 0
+        if not wait_until(lambda: not Recording.profiler_is_stopping(), wait_s):
+            self._late = plan
+            return None
+        is_late, self._late = plan is self._late, None
+        if window is None:
+            recording.window = plan.window = Window(step.number, step.number + plan.step_count - 1)
+        elif plan.is_local and is_late:
+            recording.window = Window(step.number, step.number + window.last - window.first)
+            message = f"the previous capture was still stopping, so {window} became"
+            self._console.warn_once("late", f"{message} {recording.window}.")
+        elif not plan.is_local and window.first < step.number:
+            message = f"the job is at step {step.number}, past step {window.first}"
+            return recording.cancel(NotCapturedError(message))
+        began = monotonic()
+        recording.fence()
+        if plan.confirm and not plan.confirm(monotonic() - began):
+            return recording.cancel(NotCapturedError("it was not needed after all"))
+        return recording.start()
 
-    def _start(self, plan: Plan) -> None:
-        if plan.parent is None:
-            plan.link = ambient_span()
-        Recording(plan, self._job, self._deliver, self._adopt)
 
-    def _adopt(self, recording: Recording) -> None:
-        self._recordings = [*(r for r in self._recordings if not r.is_done), recording]
-        self.recording = recording
-
-    def _set_quiet(self) -> None:
-        with self._lock:
-            if self.recording and self.recording.is_over:
-                self.recording = None
-            due = [window.first for window in (self._next,) if window]
-            if self._waiting:
-                due.append(self._waiting.window.first if self._waiting.window else -1)
-            self.quiet_until = -math.inf if self.recording else min(due, default=math.inf)
+def _is_past(recording: Recording, step: Step) -> bool:
+    """Whether `step` is after the recording's window, or the count has jumped back."""
+    assert recording.window
+    previous = recording.last_step
+    return step.number > recording.window.last or bool(previous and step.number <= previous.last)

@@ -1,6 +1,7 @@
 """Stores Observations in a capture, as a plane without lines, which other viewers pass over."""
 
 import json
+from collections.abc import Sequence
 
 from tpuprof_hooks._model.observations import Observations
 from tpuprof_hooks._util.records import from_plain, to_plain
@@ -11,14 +12,24 @@ from tpuprof_hooks.summary import FORMAT_VERSION
 PLANE = "tpuprof"
 
 
-def encode(observations: Observations) -> bytes:
-    """Bytes to append to a serialised XSpace: protobuf reads two messages in a row as one."""
+def encode(observations: Observations, others: Sequence[bytes] = ()) -> bytes:
+    """Bytes to append to a serialised XSpace: protobuf reads two messages in a row as one.
+
+    `others` are the XSpaces of further profilers. They wait here until analysis merges them in.
+    """
     space = XSpace()
     plane = space.planes.add(name=PLANE)
-    plane.stat_metadata[1].id = 1
-    plane.stat_metadata[1].name = "observations"
+    for key, name in enumerate(("observations", "unmerged"), 1):
+        plane.stat_metadata[key].id, plane.stat_metadata[key].name = key, name
     plane.stats.add(metadata_id=1, str_value=json.dumps(to_plain(observations)))
+    for other in others:
+        plane.stats.add(metadata_id=2, bytes_value=other)
     return space.SerializeToString()
+
+
+def unmerged(space: XSpace) -> list[bytes]:
+    stats = (stat for plane in space.planes if plane.name == PLANE for stat in plane.stats)
+    return [stat.bytes_value for stat in stats if stat.bytes_value]
 
 
 def decode(space: XSpace) -> Observations | None:

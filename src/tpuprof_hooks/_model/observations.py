@@ -29,7 +29,7 @@ class StepMark:
 
 @dataclass(frozen=True)
 class HostEvent:
-    """A timed wait for input, compile, garbage collection or pause between epochs."""
+    """A timed wait for input, compile, garbage collection or pause. A phase is a named pause."""
 
     kind: Literal["input", "compile", "gc", "pause"]
     start_ns: int
@@ -73,6 +73,8 @@ class Hints:
     batch_end_hook: Source | None = None
     # The class of the first callback with such a hook, which may be one of Keras's own.
     batch_end_callback: str | None = None
+    # Where `iterate` hands its items to another iterator, which may read ahead of the loop.
+    reader: Source | None = None
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,8 @@ class Observations:
     # The first step that the profiler saw, where compiling is expected.
     first_step: int | None = None
     steps: tuple[StepMark, ...] = ()
+    # Why the loop's steps could not be timed, and what to write instead.
+    steps_problem: str | None = None
     events: tuple[HostEvent, ...] = ()
     samples: Samples = Samples()
     hints: Hints = Hints()

@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from tpuprof_hooks._capture.jax_backend import wait_for_arrays
 from tpuprof_hooks._capture.plan import BusyError, NotCapturedError, Plan, Reply, local_request
-from tpuprof_hooks._capture.scheduler import Director
+from tpuprof_hooks._capture.scheduler import CaptureScheduler
 from tpuprof_hooks._monitor.slowdown import Slowdown, SlowdownDetector
 from tpuprof_hooks._options.options import DEFAULT_WINDOW_STEPS, Options
 from tpuprof_hooks._util import units
@@ -17,12 +16,12 @@ class AutoCapture:
     def __init__(
         self,
         options: Options,
-        director: Director,
+        scheduler: CaptureScheduler,
         console: Console,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._options = options
-        self._director = director
+        self._scheduler = scheduler
         self._console = console
         self._clock = clock
         self._detector = SlowdownDetector()
@@ -40,11 +39,11 @@ class AutoCapture:
         if self._taken >= self._options.slowdown_max_captures:
             message = f"slowdown_max_captures={self._taken} is used up; no more are taken."
             self._console.warn_once("capture budget", message)
-        elif self._director.takes_part():
+        elif self._scheduler.is_selected_rank():
             plan = Plan("slowdown", local_request(self._options), step_count=DEFAULT_WINDOW_STEPS)
-            plan.confirm = lambda: self._confirm(slowdown, ahead_s)
+            plan.confirm = lambda waited_s: self._confirm(slowdown, ahead_s, waited_s)
             try:
-                self._director.request(plan)
+                self._scheduler.request(plan)
             except (BusyError, NotCapturedError):
                 return
             self._asked = plan.reply
@@ -53,15 +52,13 @@ class AutoCapture:
     def forget(self) -> None:
         self._detector.reset()
 
-    def _confirm(self, slowdown: Slowdown, ahead_s: float) -> bool:
+    def _confirm(self, slowdown: Slowdown, ahead_s: float, waited_s: float) -> bool:
         """A host that has been running ahead all along seems to slow when the queue fills.
 
         The capture's opening fence tells: the queue then holds all the time that seemed saved.
         """
-        began = self._clock()
-        wait_for_arrays(lambda: self._clock() - began < self._options.max_duration_secs)
         saved_s = (slowdown.now_s - slowdown.before_s) * slowdown.baseline_steps + ahead_s
-        if self._clock() - began >= 0.9 * saved_s:
+        if waited_s >= 0.9 * saved_s:
             return False
         self._taken += 1
         self._not_before = self._clock() + self._options.slowdown_cooldown_secs

@@ -2,18 +2,17 @@
 
 import threading
 import time
-import traceback
 from collections.abc import Callable
-from types import FrameType
 
-from tpuprof_hooks._model.observations import HostEvent, Place
-from tpuprof_hooks._probes.stacks import other_threads
+from tpuprof_hooks._model.events import Compile, Step
+from tpuprof_hooks._model.observations import Place
+from tpuprof_hooks._probes.stacks import other_threads, stack_text
 from tpuprof_hooks._telemetry.spans import Incident
 from tpuprof_hooks._telemetry.telemetry import Telemetry
 from tpuprof_hooks._util import units
 from tpuprof_hooks._util.console import Console
+from tpuprof_hooks._util.threads import NAME_PREFIX
 
-_STACK_DEPTH = 60
 _SAME_PLACE_EVERY_S = 600.0
 _MOST_PLACES = 256
 _DOING = {
@@ -41,10 +40,6 @@ class RateLimit:
         return True
 
 
-def stack_text(frame: FrameType | None) -> str:
-    return "".join(traceback.format_stack(frame, _STACK_DEPTH)) if frame else ""
-
-
 class Incidents:
     def __init__(
         self, console: Console, telemetry: Telemetry, clock: Callable[[], float] = time.monotonic
@@ -57,53 +52,44 @@ class Incidents:
         # For each place: its own limits, so that one that recurs cannot hide a new one.
         self._places: dict[object, tuple[RateLimit, RateLimit]] = {}
 
-    def stall(
-        self,
-        step: int,
-        start: float,
-        end: float,
-        lost_s: float,
-        cause: str,
-        place: Place,
-        stack: str,
-    ) -> None:
+    def stall(self, step: Step, lost_s: float, cause: str, place: Place, stack: str) -> None:
         where = place.source or place.callee
-        message = f"step {step} stalled for {units.duration(lost_s)}"
+        message = f"step {step.number} stalled for {units.duration(lost_s)}"
         message += f" {_DOING.get(cause, 'in')} {where}" if where else ""
-        message += (
-            f", in {place.callee}" if place.source and place.callee and cause == "user" else ""
-        )
-        times = self.unix_ns(start), self.unix_ns(end)
-        self._report(
-            Incident("stall", step, *times, f"{message}.", place.source, cause, lost_s, stack)
-        )
-
-    def hang(self, step: int, start: float, in_step: bool, place: Place) -> None:
-        now = self._clock()
-        waited = units.duration(now - start)
-        message = f"step {step} has been running for {waited}"
-        if not in_step:
-            message = f"no step has begun since step {step}, {waited} ago"
-        message += f", now in {place.source}" if place.source else ""
-        stacks = _all_stacks()
-        times = self.unix_ns(start), self.unix_ns(now)
-        incident = Incident(
-            "stall", step, *times, f"{message}.", place.source, "hang", None, stacks
-        )
-        self._report(incident, *stacks.splitlines())
-
-    def compile(self, step: int, event: HostEvent) -> None:
-        seconds = (event.end_ns - event.start_ns) / 1e9 or None
-        verb = "recompiled" if event.repeated else "compiled"
-        message = f"step {step} {verb} {event.name} after warm-up"
-        message += f", for {units.duration(seconds)}" if seconds else ""
-        message += f", called from {event.source}" if event.source else ""
-        times = event.start_ns, event.end_ns
+        if place.source and place.callee and cause == "user":
+            message += f", in {place.callee}"
+        times = self._unix_ns(step.start), self._unix_ns(step.end or step.start)
         self._report(
             Incident(
-                "compile", step, *times, f"{message}.", event.source, event.name or "", seconds
+                "stall", step.number, *times, f"{message}.", place.source, cause, lost_s, stack
             )
         )
+
+    def hang(self, step: int, start: float, place: Place, *, in_step: bool, is_busy: bool) -> None:
+        now = self._clock()
+        waited, where = (
+            units.duration(now - start),
+            f", now in {place.source}" if place.source else "",
+        )
+        if is_busy:
+            advice = "If that is expected, put it in tpuprof_hooks.phase()."
+            self._console.warn(f"step {step} is still busy after {waited}{where}. {advice}")
+            return
+        message = f"step {step} has been running for {waited}{where}."
+        if not in_step:
+            message = f"no step has begun since step {step}, {waited} ago{where}."
+        times, stacks = (self._unix_ns(start), self._unix_ns(now)), _job_stacks()
+        incident = Incident("stall", step, *times, message, place.source, "hang", None, stacks)
+        self._report(incident, *stacks.splitlines())
+
+    def compile(self, step: int, event: Compile) -> None:
+        seconds = event.end - event.start or None
+        verb = "recompiled" if event.is_repeat else "compiled"
+        message = f"step {step} {verb} {event.name} after warm-up"
+        message += f", for {units.duration(seconds)}" if seconds else ""
+        message += f", called from {event.source}." if event.source else "."
+        times = self._unix_ns(event.start), self._unix_ns(event.end)
+        self._report(Incident("compile", step, *times, message, event.source, event.name, seconds))
 
     def _report(self, incident: Incident, *more_lines: str) -> None:
         key = (incident.kind, incident.cause, incident.source)
@@ -121,14 +107,15 @@ class Incidents:
         if spans.allows() and (hang or self._spans.allows()):
             self._telemetry.incident(incident, urgent=hang)
 
-    def unix_ns(self, moment: float) -> int:
+    def _unix_ns(self, moment: float) -> int:
         return time.time_ns() - int((self._clock() - moment) * 1e9)
 
 
-def _all_stacks() -> str:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    threads = other_threads()
+def _job_stacks() -> str:
+    """The stack of every thread but ours."""
+    names: dict[int | None, str] = {thread.ident: thread.name for thread in threading.enumerate()}
     return "".join(
         f"Thread {names.get(ident, ident)}:\n{stack_text(frame)}"
-        for ident, frame in threads.items()
+        for ident, frame in other_threads().items()
+        if not names.get(ident, "").startswith(NAME_PREFIX)
     )

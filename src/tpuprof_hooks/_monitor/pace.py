@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from tpuprof_hooks._capture.backend import QUEUE_DEPTH
+from tpuprof_hooks._probes.framework import QUEUE_DEPTH
 
 _QUICK, _LONG = 0.8, 1.5
 # Quick steps that gained this many steps' time, and then stopped gaining, have filled the queue.

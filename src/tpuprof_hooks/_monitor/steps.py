@@ -1,16 +1,17 @@
-"""Judges each finished step: how long it really took, and whether it stalled."""
+"""Checks each finished step: how long it really took, and whether it stalled."""
 
 import statistics
 import sys
 from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from tpuprof_hooks._capture.backend import QUEUE_DEPTH
-from tpuprof_hooks._model.observations import HostEvent, Place
+from tpuprof_hooks._model.events import Collection, Compile, Event, Pause, Sample, Step
+from tpuprof_hooks._model.observations import Place
 from tpuprof_hooks._monitor.auto_capture import AutoCapture
 from tpuprof_hooks._monitor.incidents import Incidents
 from tpuprof_hooks._monitor.pace import Pace
+from tpuprof_hooks._probes.framework import QUEUE_DEPTH
 from tpuprof_hooks._telemetry.telemetry import Telemetry
 
 # A stall loses this much time, and this many usual steps.
@@ -22,71 +23,56 @@ _WARM_UP_CALLS = 2
 _DRAIN_STEPS = 8
 
 
-@dataclass
-class Evidence:
-    """What the watcher saw during one call."""
-
-    places: Counter[Place] = field(default_factory=Counter)
-    stacks: dict[Place, str] = field(default_factory=dict)
-    compiles: list[HostEvent] = field(default_factory=list)
+@dataclass(slots=True)
+class _Call:
+    step: Step
+    # Without its pauses.
+    seconds: float
+    # It cannot be a stall: it is a warm-up, some of its time is ours, or its end is unsure.
+    is_exempt: bool
+    # Nothing of ours was recording or analysing.
+    is_steady: bool
+    paused_s: float = 0.0
+    collecting_s: float = 0.0
+    # A sample of the place where it was seen most while it was overdue.
+    sample: Sample | None = None
 
     @property
-    def place(self) -> Place:
-        return self.places.most_common(1)[0][0] if self.places else Place("user")
+    def waited_for_device(self) -> bool:
+        return self.sample is not None and self.sample.place.activity == "sync"
 
 
-@dataclass(slots=True)
-class Finished:
-    number: int
-    count: int
-    start: float
-    end: float
-    # A capture began or ended with it, so some of its time is ours.
-    at_edge: bool
-    # Nothing of ours was recording or analysing.
-    steady: bool
-    evidence: Evidence | None = None
-
-
-class StepJudge:
+class StepChecker:
     def __init__(
-        self,
-        incidents: Incidents,
-        telemetry: Telemetry,
-        auto: AutoCapture | None,
-        collecting_s: Callable[[float, float], float],
+        self, incidents: Incidents, telemetry: Telemetry, auto: AutoCapture | None
     ) -> None:
-        """`collecting_s` gives the garbage collector's time between two moments."""
-        self._collecting_s = collecting_s
-        self._incidents = incidents
-        self._telemetry = telemetry
-        self._auto = auto
+        self._incidents, self._telemetry, self._auto = incidents, telemetry, auto
         self.calls = 0
-        self._drained = False
         self.pace: Pace | None = None
-        self._first: list[Finished] = []
-        self._unsettled: deque[Finished] = deque()
+        self._has_drained = self._was_paused = False
+        self._first: list[_Call] = []
+        self._unsettled: deque[_Call] = deque()
         self._times: list[float] = []
 
-    def add(self, call: Finished) -> None:
+    def add(self, step: Step, inside: Sequence[Event], steady: bool) -> None:
+        """`inside` is what else was logged during the step."""
+        if (end := step.end) is None:
+            return
         self.calls += 1
-        compiled = call.evidence is not None and self._compiled(call, call.evidence)
-        if compiled or self.calls <= _WARM_UP_CALLS:
-            if compiled or self.calls == 1:
-                return self._set_aside(call)
-            call.at_edge = True
-        if self.pace:
-            return self._judge(call, self.pace)
-        self._first.append(call)
-        if len(self._first) >= _FIRST_CALLS or (
-            len(self._first) >= _FEWEST_CALLS
-            and statistics.median(c.end - c.start for c in self._first[-5:]) >= _LONG_CALL_S
-        ):
-            self._find_pace()
-        return None
+        is_exempt = bool(step.held_s) or step.is_abandoned or self.calls <= _WARM_UP_CALLS
+        call = _Call(step, end - step.start + step.held_s, is_exempt, steady)
+        if (inside and self._read_events(call, inside)) or self.calls == 1:
+            self._set_aside(call)
+        elif self.pace:
+            self._check(call, self.pace)
+        else:
+            self._first.append(call)
+            is_long = statistics.median(c.seconds for c in self._first[-5:]) >= _LONG_CALL_S
+            if len(self._first) >= (_FEWEST_CALLS if is_long else _FIRST_CALLS):
+                self._find_pace()
 
     def longest_first_call_s(self) -> float:
-        return max((call.end - call.start for call in self._first), default=0.0)
+        return max((call.seconds for call in self._first), default=0.0)
 
     def finish(self) -> None:
         if self._first:
@@ -99,85 +85,84 @@ class StepJudge:
         if times:
             self._telemetry.measure(lambda metrics: metrics.steps(times))
 
+    def _read_events(self, call: _Call, inside: Sequence[Event]) -> bool:
+        """Complete `call`, report its compiles, and say whether they explain its time."""
+        pauses = [event for event in inside if isinstance(event, Pause)]
+        call.paused_s = sum(pause.end - max(pause.start, call.step.start) for pause in pauses)
+        call.seconds = max(call.seconds - call.paused_s, 0.0)
+        timed = [event for event in inside if isinstance(event, Compile | Collection)]
+        timed = [e for e in timed if not any(p.start <= e.end <= p.end for p in pauses)]
+        call.collecting_s = sum(e.end - e.start for e in timed if isinstance(e, Collection))
+        if samples := [event for event in inside if isinstance(event, Sample) and event.stack]:
+            place = Counter(sample.place for sample in samples).most_common(1)[0][0]
+            call.sample = next(sample for sample in samples if sample.place == place)
+        compiles = [event for event in timed if isinstance(event, Compile)]
+        own = [event for event in compiles if not _is_library_function(event.name)]
+        if own and self.calls > _WARM_UP_CALLS:
+            # TensorFlow traces inner functions too; the outermost is reported last.
+            event = max(reversed(own), key=lambda e: (e.is_repeat, e.end - e.start))
+            self._incidents.compile(call.step.number, event)
+            self._telemetry.count("recompiles", 1)
+            self._feed(call.seconds, call)
+        is_untimed = any(event.start == event.end for event in own)
+        return is_untimed or sum(event.end - event.start for event in compiles) > call.seconds / 2
+
     def _find_pace(self) -> None:
         calls, self._first = self._first, []
-        median = statistics.median(call.end - call.start for call in calls)
+        median = statistics.median(call.seconds for call in calls)
         limit = max(_STALL_S, _STALL_STEPS * median) + median
-        times = [
-            (call.end - call.start) / call.count
-            for call in calls
-            if call.end - call.start < limit or call.at_edge or _waits_for_device(call)
-        ]
+        usual = [c for c in calls if c.seconds < limit or c.is_exempt or c.waited_for_device]
+        self.pace = pace = Pace([call.seconds / call.step.count for call in usual])
         # Long calls at the end may be the device's pace, now that its queue is full.
-        latest = [(call.end - call.start) / call.count for call in calls[-5:]]
-        self.pace = Pace(times)
-        self.pace.usual_s = max(self.pace.usual_s, statistics.median(latest))
+        latest = statistics.median(call.seconds / call.step.count for call in calls[-5:])
+        pace.usual_s = max(pace.usual_s, latest)
         for call in calls:
-            self._judge(call, self.pace)
+            self._check(call, pace)
 
-    def _judge(self, call: Finished, pace: Pace) -> None:
-        seconds, usual = call.end - call.start, pace.usual_s * call.count
-        lost = seconds - usual
-        if lost >= _STALL_S and not call.at_edge:
-            if _waits_for_device(call):
-                lost -= pace.expected_wait_s * call.count
-            if lost >= max(_STALL_S, _STALL_STEPS * usual):
-                return self._stalled(call, lost, pace)
-        waited = _waits_for_device(call)
-        if self._auto and waited and seconds > _DRAIN_STEPS * usual and not self._drained:
+    def _check(self, call: _Call, pace: Pace) -> None:
+        count, waited = call.step.count, call.waited_for_device
+        usual = pace.usual_s * count
+        lost = call.seconds - usual - (pace.expected_wait_s * count if waited else 0)
+        if lost >= _STALL_S and lost >= _STALL_STEPS * usual and not call.is_exempt:
+            self._stalled(call, lost, pace)
+            return
+        if self._auto and waited and call.seconds > _DRAIN_STEPS * usual and not self._has_drained:
             # The baseline so far may be the host's pace, with the device falling behind.
-            self._drained = True
+            self._has_drained = True
             self._auto.forget()
         self._unsettled.append(call)
-        return self._settle(pace.add(seconds / call.count, waited))
+        self._settle(pace.add(call.seconds / count, waited))
+        if call.paused_s > usual and not self._was_paused:
+            self._settle(pace.interrupt())
+        self._was_paused = call.paused_s > 0
 
-    def _stalled(self, call: Finished, lost: float, pace: Pace) -> None:
-        evidence = call.evidence or Evidence()
-        place = evidence.place
-        cause = "gc" if self._collecting_s(call.start, call.end) >= lost / 2 else place.activity
-        stack = evidence.stacks.get(place, "")
-        self._incidents.stall(call.number, call.start, call.end, lost, cause, place, stack)
-        self._telemetry.measure(lambda metrics: metrics.stall(lost, cause))
+    def _stalled(self, call: _Call, lost: float, pace: Pace) -> None:
+        place, stack = (
+            (call.sample.place, call.sample.stack) if call.sample else (Place("user"), "")
+        )
+        cause = "gc" if call.collecting_s >= lost / 2 else place.activity
+        self._incidents.stall(call.step, lost, cause, place, stack)
+        self._telemetry.count("stall.time", lost, {"tpuprof.stall.cause": cause})
         self._set_aside(call)
-        # If every step stalls, that is the new pace, and a slowdown.
-        pace.usual_s *= 1.05
-        if self._auto and call.steady:
-            self._feed(self._auto, (call.end - call.start) / call.count, call)
+        pace.usual_s *= 1.05  # If every step stalls, that is the new pace, and a slowdown.
+        self._feed(call.seconds, call)
 
-    def _set_aside(self, call: Finished) -> None:
-        """A call whose time says nothing about the pace."""
+    def _set_aside(self, call: _Call) -> None:
+        """Count a call whose time says nothing about the pace."""
         if self.pace:
             self._settle(self.pace.interrupt())
-        self._times += [(call.end - call.start) / call.count] * call.count
+        self._times += [call.seconds / call.step.count] * call.step.count
 
     def _settle(self, times: list[float]) -> None:
         for seconds in times:
             call = self._unsettled.popleft()
-            self._times += [seconds] * call.count
-            if self._auto and call.steady and not call.at_edge:
-                self._feed(self._auto, seconds, call)
+            self._times += [seconds] * call.step.count
+            if self._auto and not call.is_exempt:
+                self._feed(seconds * call.step.count, call)
 
-    def _feed(self, auto: AutoCapture, seconds: float, call: Finished) -> None:
-        auto.add(seconds * call.count, self.pace.ahead_s * call.count if self.pace else 0.0)
-
-    def _compiled(self, call: Finished, evidence: Evidence) -> bool:
-        """Report the call's compiles, and say whether they explain its time."""
-        compiles = evidence.compiles
-        own = [event for event in compiles if not _is_library_function(event.name or "")]
-        if own and self.calls > _WARM_UP_CALLS:
-            # TensorFlow traces inner functions too; the outermost is reported last.
-            event = max(reversed(own), key=lambda e: (e.repeated, e.end_ns - e.start_ns))
-            self._incidents.compile(call.number, event)
-            self._telemetry.measure(lambda metrics: metrics.late_compile())
-            if self._auto and call.steady:
-                self._feed(self._auto, (call.end - call.start) / call.count, call)
-        untimed = any(event.start_ns == event.end_ns for event in own)
-        compile_s = sum(event.end_ns - event.start_ns for event in compiles) / 1e9
-        return untimed or compile_s >= (call.end - call.start) / 2
-
-
-def _waits_for_device(call: Finished) -> bool:
-    return call.evidence is not None and call.evidence.place.activity == "sync"
+    def _feed(self, seconds: float, call: _Call) -> None:
+        if self._auto and call.is_steady:
+            self._auto.add(seconds, self.pace.ahead_s * call.step.count if self.pace else 0.0)
 
 
 def _is_library_function(name: str) -> bool:

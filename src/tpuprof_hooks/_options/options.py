@@ -3,14 +3,17 @@
 import dataclasses
 import difflib
 import functools
+import inspect
 import ipaddress
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypedDict
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypedDict, TypeVar
 
 from tpuprof_hooks._options import catalog, parsing
 from tpuprof_hooks._options.schedule import Schedule, Window
+from tpuprof_hooks._util.changes import Kind, undo_all
+from tpuprof_hooks._util.portable import Portable
 from tpuprof_hooks._util.storage import Location
 from tpuprof_hooks.errors import OptionError
 from tpuprof_hooks.summary import Capture
@@ -22,11 +25,33 @@ if TYPE_CHECKING:
 _PREFIX = "TPUPROF_"
 DEFAULT_WINDOW_STEPS = 10
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 
 class Keywords(TypedDict, total=False):
-    """What `capture()` and `TPUProfileCallback` take. docs/options.md describes each."""
+    """An option that is not given is read from TPUPROF_<NAME>.
+
+    Args:
+        steps: A step, a (first, last) pair with both ends included, or a list of pairs.
+        every_steps: Repeat the steps at this period. Alone, it captures ten from each multiple.
+        on_slowdown: Capture ten steps when steps stay slow.
+        slowdown_cooldown_secs, slowdown_max_captures, slowdown_max_bytes: Limits on those.
+        ranks: The processes that capture, such as [0] or "0-3". Default: all.
+        host_tracer_level, device_tracer_level, python_tracer_level: Default: 2, 1 and 0 (off).
+        max_duration_secs: A recording ends after this long. Default: 300.
+        max_recording_bytes: The most that a recording may add to peak memory. Default: 2 GB.
+        logdir: A folder or a URL such as gs://bucket/logs. Default: "logs".
+        session_id: The name of the capture's folder.
+        tools, tool_options: Further results to write, such as "op_profile", and their formats.
+        max_events, include_dataset_ops: What the trace_viewer tool keeps.
+        on_capture: A function that gets each finished Capture, on a thread of its own.
+        tracer_provider, meter_provider: For OpenTelemetry. Default: the global ones.
+        quiet: Print no summaries.
+        close_timeout_secs: How long the end of training waits for captures. Default: 60.
+        address: Where the gRPC server listens, or None for no server. Default: loopback.
+        token, tls_cert, tls_key, tls_client_ca, allow_insecure: Who may call that server.
+    """
 
     steps: SupportsIndex | str | Sequence[SupportsIndex | Sequence[SupportsIndex]] | None
     every_steps: SupportsIndex | None
@@ -47,6 +72,7 @@ class Keywords(TypedDict, total=False):
     on_capture: Callable[[Capture], object] | None
     quiet: bool
     max_duration_secs: float
+    max_recording_bytes: SupportsIndex | float | str | None
     close_timeout_secs: float
     slowdown_cooldown_secs: float
     slowdown_max_captures: SupportsIndex
@@ -130,15 +156,24 @@ class Options:
     )
     quiet: bool = _option(parsing.flag, False)
     max_duration_secs: float = _option(parsing.seconds, 300)
+    max_recording_bytes: int | None = _option(parsing.size)
     close_timeout_secs: float = _option(parsing.seconds, 60)
     slowdown_cooldown_secs: float = _option(parsing.seconds, 300)
     slowdown_max_captures: int = _option(_positive, 50)
-    slowdown_max_bytes: int = _option(_positive, 2_000_000_000)
+    slowdown_max_bytes: int = _option(parsing.size, 2_000_000_000)
     token: str | None = _option(_token, secret=True)
     tls_cert: bytes | None = _option(parsing.file_content)
     tls_key: bytes | None = _option(parsing.file_content, secret=True)
     tls_client_ca: bytes | None = _option(parsing.file_content)
     allow_insecure: bool = _option(parsing.flag, False)
+
+    def __deepcopy__(self, _: object) -> Self:
+        """A copy of a callback reports to the same providers and function."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        objects = ("tracer_provider", "meter_provider", "on_capture")
+        return vars(self) | {name: Portable(name, getattr(self, name)) for name in objects}
 
     @property
     def schedule(self) -> Schedule:
@@ -152,10 +187,17 @@ class Options:
         return self.steps is not None or self.every_steps is not None or self.on_slowdown
 
 
-def is_disabled() -> bool:
-    name = f"{_PREFIX}DISABLED"
-    text = parsing.unquoted(os.environ.get(name, ""))
-    return bool(text) and bool(parsing.checked(name, text, parsing.flag))
+def resolve_unless_disabled(given: Mapping[str, Any]) -> Options | None:
+    if parsing.is_disabled():
+        undo_all(Kind.FORK_HANDLERS)  # The variable may have been set after our import.
+        return None
+    return resolve(given)
+
+
+def with_options_doc(documented: T) -> T:
+    """Add the options to a docstring, so that `help()` lists them."""
+    documented.__doc__ = f"{inspect.getdoc(documented)}\n\n{inspect.getdoc(Keywords)}"
+    return documented
 
 
 def resolve(given: Mapping[str, Any]) -> Options:

@@ -22,6 +22,7 @@ _FALSE = ("0", "false", "no", "off", "n", "f")
 _NUMBER = r"-?\d[\d_]*"
 _TO = r"\s*(?:-|:|\.\.|to|\u2013|\u2014)\s*"
 _STEPS_FORMS = "give a step, a pair such as (100, 110), or a list of pairs"
+_SIZE = re.compile(r"(?i)(\d{1,20}(?:\.\d*)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i)?)?b?")
 _ADDRESS = re.compile(r"(?:grpc://)?(?:(\[[0-9A-Fa-f:.%\w]+\]|[\w.-]*):)?(\d{1,9})")
 
 
@@ -54,6 +55,11 @@ def flag(value: Any) -> bool:
     return text in _TRUE
 
 
+def is_disabled() -> bool:
+    text = unquoted(os.environ.get("TPUPROF_DISABLED", ""))
+    return bool(text) and bool(checked("TPUPROF_DISABLED", text, flag))
+
+
 def integer(value: Any, least: int = 0, most: int = 2**62) -> int:
     try:
         if isinstance(value, bool):
@@ -75,6 +81,15 @@ def seconds(value: Any) -> float:
     if not 0 < number <= 1e8:
         raise ValueError("give a number of seconds above 0")
     return number
+
+
+def size(value: Any) -> int:
+    """A number of bytes, which as text may have a unit: "500MB", "1.5 GiB", "2e9"."""
+    match = _SIZE.fullmatch(str(value).strip().replace("_", ""))
+    if not match:
+        raise ValueError("give a number of bytes, such as 500_000_000 or '500MB'")
+    unit = (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
+    return integer(round(float(match[1]) * unit), least=1)
 
 
 def items(value: Any) -> list[Any]:

@@ -3,11 +3,13 @@
 import importlib.util
 import sys
 
-from tpuprof_hooks._capture import jax_backend, tensorflow_backend
-from tpuprof_hooks._capture.backend import Backend
-from tpuprof_hooks._capture.jax_backend import JaxBackend
-from tpuprof_hooks._capture.tensorflow_backend import TensorFlowBackend
 from tpuprof_hooks._model.observations import DeviceInfo
+from tpuprof_hooks._probes import jax_framework, tensorflow_framework
+from tpuprof_hooks._probes.framework import Framework
+
+JAX: Framework = jax_framework
+TENSORFLOW: Framework = tensorflow_framework
+ALL = {framework.NAME: framework for framework in (JAX, TENSORFLOW)}
 
 
 def running(stated: str | None) -> str | None:
@@ -16,34 +18,24 @@ def running(stated: str | None) -> str | None:
     TensorFlow imports JAX and Keras imports both, so an import shows nothing. A JAX job often
     runs tf.data, while a TensorFlow job has no reason to start JAX.
     """
-    if stated:
-        return stated
-    if jax_backend.is_initialised():
-        return "jax"
-    return "tensorflow" if tensorflow_backend.is_initialised() else None
+    return stated or next((name for name, each in ALL.items() if each.is_initialised()), None)
 
 
 def local_devices(stated: str | None) -> tuple[DeviceInfo, ...]:
-    if running(stated) == "jax":
-        return jax_backend.local_devices()
-    return tensorflow_backend.local_devices()
+    return ALL[name].local_devices() if (name := running(stated)) else ()
 
 
-def backends(stated: str | None) -> list[Backend]:
-    """The profilers to record with. The first one marks the steps."""
+def to_record(stated: str | None) -> list[Framework]:
+    """The frameworks whose profilers a capture uses. The first one marks the steps."""
     if running(stated) == "jax":
         # Only TensorFlow's profiler sees tf.data.
-        return [
-            JaxBackend(),
-            *([TensorFlowBackend()] if tensorflow_backend.is_initialised() else []),
-        ]
+        return [JAX, TENSORFLOW] if TENSORFLOW.is_initialised() else [JAX]
     if stated:
-        return [TensorFlowBackend()]
-    # It may yet turn out to be either. JAX's recording waits until JAX starts.
-    if sys.modules.get("tensorflow"):
-        return [TensorFlowBackend(), *([JaxBackend()] if sys.modules.get("jax") else [])]
-    if sys.modules.get("jax") or importlib.util.find_spec("jax"):
-        return [JaxBackend()]
-    if importlib.util.find_spec("tensorflow"):
-        return [TensorFlowBackend()]
+        return [TENSORFLOW]
+    # It may yet turn out to be either.
+    if imported := [each for each in (TENSORFLOW, JAX) if sys.modules.get(each.NAME)]:
+        return imported
+    for name in filter(importlib.util.find_spec, ALL):
+        importlib.import_module(name)
+        return [ALL[name]]
     raise ModuleNotFoundError("neither JAX nor TensorFlow is installed")

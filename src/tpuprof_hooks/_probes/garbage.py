@@ -1,71 +1,65 @@
 """Times Python's garbage collections."""
 
-import contextlib
 import functools
 import gc
 import itertools
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 
-from tpuprof_hooks._model.observations import HostEvent
+from tpuprof_hooks._model.events import Collection, EventLog, Pause
+from tpuprof_hooks._util.changes import Change, Kind
+from tpuprof_hooks._util.threads import is_our_thread
 
-_SHORTEST_NS = 500_000
+_SHORTEST_S = 0.0005
 
-_Reading = tuple[str, int, tuple[int, int, int]]
+# The phase, the time, gc's counts, and whether it ran on a thread of ours.
+_Reading = tuple[str, float, tuple[int, int, int], object]
 
 
 def _native_callback(readings: deque[_Reading]) -> Callable[..., object]:
-    """A gc callback, made of built-ins alone, that appends the phase, the time and gc's counts.
+    """A gc callback that appends a reading, and is made of built-ins alone.
 
     A signal that comes during a collection is handled in the next bytecode to run. In a
     callback written in Python, the KeyboardInterrupt or SystemExit would be printed and lost.
     """
 
     def recorder(phase: str) -> property:
-        values = zip(itertools.repeat(phase), iter(time.time_ns, None), iter(gc.get_count, None))
+        times, counts = iter(time.monotonic, None), iter(gc.get_count, None)
+        values = zip(itertools.repeat(phase), times, counts, iter(is_our_thread, None))
         return property(functools.partial(next, map(readings.append, values)))
 
     phases = type("Phases", (), {phase: recorder(phase) for phase in ("start", "stop")})
     return functools.partial(getattr, phases())
 
 
-class Collections:
-    def __init__(self) -> None:
+class GarbageProbe:
+    def __init__(self, log: EventLog) -> None:
+        self._add = log.add
         self._readings: deque[_Reading] = deque(maxlen=1 << 16)
-        self._callback = _native_callback(self._readings)
-        self._lock = threading.Lock()
         self._begun: _Reading | None = None
-        self._recent: deque[HostEvent] = deque(maxlen=10_000)
-        self._total_ns = 0
+        # All of the job's collections up to the log's last flush, the short ones too.
+        self.total_s = 0.0
+        log.before_flush = self._log_readings
 
-    def start(self) -> None:
-        gc.callbacks.append(self._callback)
+    def start(self) -> Change:
+        gc.callbacks.append(callback := _native_callback(self._readings))
+        return Change(Kind.GC_CALLBACK, lambda: gc.callbacks.remove(callback))
 
-    def stop(self) -> None:
-        with contextlib.suppress(ValueError):
-            gc.callbacks.remove(self._callback)
+    def _log_readings(self) -> None:
+        for _ in range(len(self._readings)):
+            reading = self._readings.popleft()
+            if reading[0] == "stop" and self._begun:
+                self._log(self._begun, reading[1])
+            self._begun = reading if reading[0] == "start" else None
 
-    def total_s(self) -> float:
-        """All collections so far, the short ones too. Ask often, or readings are dropped."""
-        with self._lock:
-            for _ in range(len(self._readings)):
-                reading = self._readings.popleft()
-                if reading[0] == "stop" and self._begun:
-                    self._add(self._begun, reading[1])
-                self._begun = reading if reading[0] == "start" else None
-            return self._total_ns / 1e9
-
-    def between(self, start_ns: int, end_ns: int) -> list[HostEvent]:
-        self.total_s()
-        with self._lock:
-            return [event for event in self._recent if start_ns <= event.start_ns < end_ns]
-
-    def _add(self, begun: _Reading, end_ns: int) -> None:
-        _, start_ns, counts = begun
-        self._total_ns += max(end_ns - start_ns, 0)
-        if end_ns - start_ns >= _SHORTEST_NS:
-            # Python collects by itself only once the youngest generation is full.
-            asked_for = counts[0] < gc.get_threshold()[0] or not gc.isenabled()
-            self._recent.append(HostEvent("gc", start_ns, end_ns, repeated=asked_for))
+    def _log(self, begun: _Reading, end: float) -> None:
+        _, start, counts, on_our_thread = begun
+        # Python collects by itself only once the youngest generation is full.
+        is_explicit = counts[0] < gc.get_threshold()[0] or not gc.isenabled()
+        if is_explicit and on_our_thread:
+            self._add(Pause(start, end, "tpuprof"))
+            return
+        self.total_s += end - start
+        if end - start >= _SHORTEST_S:
+            self._add(Collection(start, end, is_explicit))

@@ -5,11 +5,10 @@ import os
 import re
 import secrets
 import socket
-import sys
 import time
 from dataclasses import dataclass
-from typing import Any
 
+from tpuprof_hooks._probes import jax_framework
 from tpuprof_hooks._util.signals import suppress_failure
 
 _LAUNCHERS = (
@@ -67,7 +66,7 @@ def agree(key: str, offer: str) -> str | None:
     waits for no other process.
     """
     with suppress_failure():
-        client, key = _jax_state().client, f"tpuprof_hooks/{key}"
+        client, key = jax_framework.key_value_store(), f"tpuprof_hooks/{key}"
         with suppress_failure():  # Another process came first.
             client.key_value_set(key, offer)
         return str(client.blocking_key_value_get(key, _KEY_TIMEOUT_MS))
@@ -90,21 +89,8 @@ def allocation_name() -> str | None:
     return None
 
 
-def _jax_state() -> Any:
-    return sys.modules["jax._src.distributed"].global_state
-
-
 def _from_jax() -> Identity | None:
-    state = _jax_state()
-    # The numbers outlast jax.distributed.shutdown().
-    if state.client is not None or (state.num_processes or 1) > 1:
-        return Identity(state.process_id, state.num_processes)
-    # A TPU pod knows its processes without jax.distributed.
-    bridge = sys.modules["jax._src.xla_bridge"]
-    if bridge._backends and (backend := bridge._default_backend).platform == "tpu":
-        count = 1 + max(device.process_index for device in backend.devices())
-        return Identity(backend.process_index(), count)
-    return None
+    return Identity(*found) if (found := jax_framework.rank_and_count()) else None
 
 
 def _from_tf_config() -> Identity | None:

@@ -1,62 +1,125 @@
-"""Samples the training thread's stack while a capture records."""
+"""Samples the training thread's stack: often during a recording, and else when a step is late."""
 
+import contextlib
 import random
-import time
-from collections import Counter
+import sys
+from collections.abc import Iterator
+from time import monotonic
 
-from tpuprof_hooks._capture.backend import QUEUE_DEPTH
-from tpuprof_hooks._model.observations import Place, Samples
-from tpuprof_hooks._probes.stacks import StackReader, other_threads
-from tpuprof_hooks.summary import Source
+from tpuprof_hooks._model.events import EventLog, Sample, Step
+from tpuprof_hooks._model.observations import Place
+from tpuprof_hooks._probes.framework import QUEUE_DEPTH
+from tpuprof_hooks._probes.liveness import Liveness
+from tpuprof_hooks._probes.stacks import StackReader, other_threads, stack_text
+from tpuprof_hooks._probes.steps import StepProbe
+from tpuprof_hooks._util.changes import Change, Kind
+from tpuprof_hooks._util.console import Console
+from tpuprof_hooks._util.threads import Background
 
-# The period is a hundredth of the time so far, within these limits. At the longest, the shortest
-# stall that can be a finding by itself still gets a sample.
+_WATCHING_PERIOD_S, _OVERDUE_PERIOD_S = 0.05, 0.02
+_OVERDUE_S, _OVERDUE_STEPS, _GAP_S = 0.03, 1.5, 60.0
+# During a recording the period is a hundredth of the time so far, within these limits. At the
+# longest, the shortest stall that can be a finding by itself still gets a sample.
 _SHORTEST_S, _LONGEST_S = 0.002, 0.01
 # It grows by _SHORTEST_S with each so many samples, which bounds a long capture's size.
 _SAMPLES_PER_PERIOD = 2500
 _QUICK_STEP_S = 0.004
-# This many steps can begin at once, however long they take.
-_QUEUED_STEPS = QUEUE_DEPTH + 8
+# Python hands the GIL over after 5 ms by default, so busy code shorter than that is never seen.
+# Ours is an odd value, so that we can tell it from one that the user sets meanwhile.
+_DEFAULT_SWITCH_S, _OUR_SWITCH_S = 0.005, 0.000997
+
+
+def recording_period_s(seconds: float, steps: int, samples: int) -> float:
+    """Quick steps feel each sample most, and are soon enough to show what every step does."""
+    quick = steps > max(QUEUE_DEPTH + 8, seconds / _QUICK_STEP_S)
+    period = _LONGEST_S if quick else min(max(seconds / 100, _SHORTEST_S), _LONGEST_S)
+    return period + _SHORTEST_S * (samples // _SAMPLES_PER_PERIOD)
 
 
 class Sampler:
-    def __init__(self, stacks: StackReader) -> None:
-        self._stacks = stacks
-        self._places: dict[Place, int] = {}
-        self._times_ns: list[int] = []
-        self._indices: list[int] = []
-        self._loaders: Counter[Source] = Counter()
+    def __init__(
+        self, log: EventLog, steps: StepProbe, stacks: StackReader, console: Console
+    ) -> None:
+        self._add, self._steps, self._stacks = log.add, steps, stacks
+        # The monitor sets these: the usual step, and whether it wants samples of every step.
+        self.usual_s = 0.0
+        self.samples_all_steps = False
+        self.latest_place = Place("user")
+        self._looked = monotonic()
+        # For a recording: when and at which step it began, and how many samples it has.
+        self._recording: tuple[float, int] | None = None
+        self._count = 0
+        self._waits_inside_graphs = False
+        self._overdue: tuple[Step, Liveness, dict[Place, str]] | None = None
         # Our own generator: drawing from the global one would change the job's results.
         self._random = random.Random(0)
+        self._thread = Background("sampler", console, "sample the training thread", self._tick)
+        self._thread.wake()
+        self.stop = self._thread.stop
 
-    def next_delay_s(self, steps: int, seconds: float) -> float:
-        """Jittered, so that the samples do not fall into step with the loop.
+    @contextlib.contextmanager
+    def recording(self, waits_inside_graphs: bool) -> Iterator[None]:
+        """`waits_inside_graphs`: the thread can wait for data with no sign of it on its stack."""
+        self._count, self._waits_inside_graphs = 0, waits_inside_graphs
+        self._recording = monotonic(), self._steps.number or 0
+        self._thread.wake()
+        try:
+            with _shorten_switch_interval():
+                yield
+        finally:
+            self._recording = None
 
-        `steps` have begun in the `seconds` so far. Quick ones feel each sample most, and there
-        are soon enough of them to show what every step does.
-        """
-        quick = steps > max(_QUEUED_STEPS, seconds / _QUICK_STEP_S)
-        period = _LONGEST_S if quick else min(max(seconds / 100, _SHORTEST_S), _LONGEST_S)
-        period += _SHORTEST_S * (len(self._times_ns) // _SAMPLES_PER_PERIOD)
-        return period * (0.5 + self._random.random())
+    def _tick(self) -> float:
+        now, step, recording = monotonic(), self._steps.current, self._recording
+        before, self._looked = self._looked, now
+        late_s = now - step.start - _OVERDUE_STEPS * self.usual_s * step.count if step else -1
+        is_overdue = step and late_s > 0 and now - step.start > _OVERDUE_S
+        overdue = step if is_overdue else None
+        if not step and now - self._steps.idle_since > _GAP_S:  # A gap between loops can hang too.
+            overdue = self._steps.previous
+        if overdue and (pause := self._steps.open_pause()) and pause.name:
+            overdue = None
+        if recording or overdue or (step and self.samples_all_steps):
+            self._sample(before, overdue)
+        if recording is None:
+            return _OVERDUE_PERIOD_S if overdue and 0 < late_s < 2 else _WATCHING_PERIOD_S
+        self._count += 1
+        steps = (self._steps.number or 0) - recording[1]
+        # Jittered, so that the samples do not fall into step with the loop.
+        jitter = 0.5 + self._random.random()
+        return jitter * recording_period_s(now - recording[0], steps, self._count)
 
-    def sample(self, thread_id: int, inputs_unseen: bool) -> None:
-        """`inputs_unseen`: the thread can wait for data inside a graph, with no sign of it."""
-        now = time.time_ns()
-        threads = other_threads()
-        frame = threads.pop(thread_id, None)
-        if frame is None:
+    def _sample(self, before: float, overdue: Step | None) -> None:
+        now, threads = monotonic(), other_threads()
+        if (frame := threads.pop(self._stacks.thread.ident, None)) is None:
             return
-        place = self._stacks.place(frame)
-        self._times_ns.append(now)
-        self._indices.append(self._places.setdefault(place, len(self._places)))
-        elsewhere = place.in_loop or place.waits_for_thread
-        waits = place.activity == "input" or (inputs_unseen and place.activity == "framework")
-        if waits and elsewhere and len(self._times_ns) % 2:
-            for other in map(self._stacks.place, threads.values()):
-                if other.source and not other.waits_for_thread:
-                    self._loaders[other.source] += 4 if other.activity == "input" else 1
+        self.latest_place = place = self._stacks.place(frame)
+        stack, is_working = "", False
+        if overdue:
+            if self._overdue is None or self._overdue[0] is not overdue:
+                self._overdue = overdue, Liveness(self._stacks.thread, now), {}
+            _, liveness, stacks = self._overdue
+            stack = stacks.get(place) or stacks.setdefault(place, stack_text(frame))
+            is_working = liveness.is_working(place, now)
+        others: tuple[Place, ...] = ()
+        if self._recording and self._count % 2 and self._waits_for_other_thread(place):
+            others = tuple(map(self._stacks.place, threads.values()))
+        self._add(Sample(before, now, place, stack, is_working, others))
 
-    def result(self) -> Samples:
-        loader = max(self._loaders, key=self._loaders.__getitem__, default=None)
-        return Samples(tuple(self._places), tuple(self._times_ns), tuple(self._indices), loader)
+    def _waits_for_other_thread(self, place: Place) -> bool:
+        hidden = self._waits_inside_graphs and place.activity == "framework"
+        return (place.activity == "input" or hidden) and (place.in_loop or place.waits_for_thread)
+
+
+def _shorten_switch_interval() -> Change:
+    """An interval that the user has set, before or meanwhile, stays."""
+    ours = None
+    if abs(sys.getswitchinterval() - _DEFAULT_SWITCH_S) < 1e-7:
+        sys.setswitchinterval(_OUR_SWITCH_S)
+        ours = sys.getswitchinterval()
+
+    def undo() -> None:
+        if sys.getswitchinterval() == ours:
+            sys.setswitchinterval(_DEFAULT_SWITCH_S)
+
+    return Change(Kind.SWITCH_INTERVAL, undo)

@@ -4,20 +4,24 @@ import enum
 import functools
 import gc
 import inspect
+import itertools
 import linecache
 import operator
 import re
 import sys
 import sysconfig
 import threading
+import time
+import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpuprof_hooks._model.observations import Activity, Place
 from tpuprof_hooks.summary import Source
 
 _FRAMEWORKS = ("jax", "jaxlib", "tensorflow", "keras", "tf_keras", "optax", "tpuprof_hooks")
+_PROGRESS_BARS = ("tqdm.", "rich.")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _LIBRARY_FILE = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen |__autograph_generated_file")
 
@@ -28,7 +32,8 @@ _INPUT = re.compile(
     r"|(tf_)?keras\.src\.(engine\.data_adapter|utils\.data_utils)|torch\.utils\.data\.|grain\."
     r"|tensorflow\.python\.data\.ops\.\w+:.*(__next__|get_next|generator)"
     r"|tensorflow\.python\.(ops\.script_ops:|distribute\.input_lib:.*(__next__|get_next))"
-    r"|tpuprof_hooks\.profiler:Profiler\._iterate|queue:Queue\.get|jax\._src\.api:device_put"
+    r"|tpuprof_hooks\._run\.loops:StepCounter\.next_item"
+    r"|queue:Queue\.get|jax\._src\.api:device_put"
 )
 _SYNC = re.compile(
     r"jax\._src\.array:ArrayImpl\.(_value|__array__|__float__|__int__|__bool__|__format__)"
@@ -81,7 +86,11 @@ def frames(frame: FrameType | None, deepest: int = 256) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def other_threads() -> dict[int, FrameType]:
+def stack_text(frame: FrameType) -> str:
+    return "".join(traceback.format_stack(frame, 60))
+
+
+def other_threads() -> dict[int | None, FrameType]:
     """Every other thread's innermost frame.
 
     In Python 3.11 a collection inside sys._current_frames() can deadlock the process. These
@@ -104,6 +113,13 @@ def _source(frame: FrameType) -> Source:
     return Source(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name)
 
 
+class TrainingThread(NamedTuple):
+    ident: int | None = None
+    # Its outermost function, by which the arrays that it made are told from other threads'.
+    root: CodeType | None = None
+    cpu_clock: int | None = None
+
+
 class StackReader:
     """Knows the user's code from libraries, and the training loop from what it calls."""
 
@@ -111,17 +127,28 @@ class StackReader:
         # The code that uses us is the user's, even when it is installed like a library.
         modules = (_module(frame).partition(".")[0] for frame in frames(caller))
         self._own_package = next((m for m in modules if m not in (*_FRAMEWORKS, "contextlib")), "")
+        self.thread = TrainingThread()
         self._loop: frozenset[CodeType] = frozenset()
         self._role = functools.lru_cache(4096)(self._find_role)
         self._places: dict[tuple[tuple[int, int], ...], tuple[Place, list[CodeType]]] = {}
 
     def set_loop(self, frame: FrameType | None) -> None:
-        """The user's functions on this stack are the training loop and its callers."""
+        """This thread trains. The user's functions on its stack are the loop and its callers."""
+        ident, clock = threading.get_ident(), getattr(time, "pthread_getcpuclockid", None)
+        codes = [f.f_code for f in frames(frame, 10_000) if _module(f) != "threading"]
+        self.thread = TrainingThread(ident, codes[-1] if codes else None, clock and clock(ident))
         self._loop = frozenset(f.f_code for f in frames(frame) if self._is_user(f))
         self._places = {}
 
     def user_source(self, frame: FrameType | None) -> Source | None:
         return next((_source(f) for f in frames(frame) if self._is_user(f)), None)
+
+    def reader_source(self, frame: FrameType) -> Source | None:
+        """The iterator between the user's loop and `frame`, if there is one that may read ahead."""
+        for outer in itertools.islice(frames(frame), 4):
+            if _iterates(outer.f_code) and not _module(outer).startswith(_PROGRESS_BARS):
+                return _source(outer)
+        return None
 
     def source_of(self, function: Any) -> Source | None:
         """Where a function is defined, if it is the user's."""
@@ -180,7 +207,7 @@ class StackReader:
             return True
         for inner, outer, role in zip(stack, stack[1:], roles[1:], strict=False):
             code = inner.f_code
-            iterates = code.co_name == "__next__" or bool(code.co_flags & inspect.CO_GENERATOR)
+            iterates = _iterates(code)
             if outer.f_code in self._loop:
                 fetches = _LOADER_NAME.match(code.co_name) or _FOR_LINE.match(_text(outer))
                 return (iterates and code.co_name != "<genexpr>") or bool(fetches)
@@ -202,6 +229,10 @@ class StackReader:
             if pattern.match(f"{module}:{code.co_qualname}"):
                 role |= flag
         return role
+
+
+def _iterates(code: CodeType) -> bool:
+    return code.co_name == "__next__" or bool(code.co_flags & inspect.CO_GENERATOR)
 
 
 def _text(frame: FrameType) -> str:

@@ -1,36 +1,80 @@
-"""Where training is. The training thread writes it without a lock, and the watcher reads it."""
+"""Where training is. The training thread writes this without a lock, and any thread reads it."""
 
-import time
-from collections import deque
+import math
+from collections.abc import Callable
+from time import monotonic
 
-# Its first step's number, its count of steps, and when it began by time.monotonic().
-Call = tuple[int, int, float]
+from tpuprof_hooks._model.events import EventLog, Pause, Step
 
 
-class Progress:
-    __slots__ = ("current", "finished", "in_step", "input_s", "paused_at", "reached", "times_input")
-
-    def __init__(self) -> None:
-        self.current: Call | None = None
-        # Each call with its end, and whether a capture began or ended with it. The watcher
-        # empties this several times a second.
-        self.finished: deque[tuple[Call, float, bool]] = deque(maxlen=1 << 16)
-        # False between two `with profiler.step()` blocks.
-        self.in_step = True
-        # The last step before a pause, and when that began.
+class StepProbe:
+    def __init__(self, log: EventLog, clock: Callable[[], float] = monotonic) -> None:
+        self._add = log.add
+        self._clock = clock
+        self.first_number: int | None = None
+        # The step that is running. Between two `step()` blocks, it has an end already.
+        self.current: Step | None = None
+        # While no step is running: the last number that did, and how and when its loop ended.
+        self.previous: Step | None = None
         self.reached: int | None = None
-        self.paused_at = 0.0
-        # The total wait for input, where the front door can time it.
-        self.times_input = False
-        self.input_s = 0.0
+        self.idle_since = 0.0
+        # Why the loop's steps cannot be timed, and what to write instead.
+        self.problem: str | None = None
+        # The pauses that are open, outermost first, and when the innermost began or resumed.
+        self._pauses: dict[object, str | None] = {}
+        self._paused_at = 0.0
+        # `on_step` is called only for a step that goes past `notify_from`.
+        self.notify_from = -math.inf
+        self.on_step: Callable[[Step], None] = lambda _: None
+        self.on_loop_end: Callable[[Step], None] = lambda _: None
 
     @property
-    def step(self) -> int | None:
+    def number(self) -> int | None:
         """The latest step that has begun."""
-        call = self.current
-        return call[0] + call[1] - 1 if call else self.reached
+        return step.last if (step := self.current) else self.reached
 
-    def age_s(self) -> float | None:
-        """How long the current call has been running."""
-        call = self.current
-        return time.monotonic() - call[2] if call else None
+    def begin(self, number: int, count: int = 1) -> None:
+        """`count` steps from `number` on are about to run, as one call. This is the hot path."""
+        if self._pauses:  # A phase around the loop is not a pause in training.
+            self._switch_pauses({})
+        now, previous = self._clock(), self.current
+        self.current = step = Step(number, count, now)
+        if previous:
+            previous.end = now
+            self._add(previous)
+        elif self.first_number is None:
+            self.first_number = number
+        if number + count > self.notify_from:
+            self.on_step(step)
+
+    def end_loop(self, count: int | None = None, *, is_abandoned: bool = False) -> None:
+        """No step follows for now. If `count` is given, the last call really ran that many."""
+        if (step := self.current) is None:
+            return
+        step.count = step.count if count is None else count
+        step.end, step.is_abandoned = step.end or self._clock(), is_abandoned
+        if step.count or step.number != self.first_number:
+            self.reached = step.last
+        self.previous, self.idle_since, self.current = step, self._clock(), None
+        self._add(step)
+        self.on_loop_end(step)
+
+    def open_pause(self) -> Pause | None:
+        """The pause in progress, up to now. It has the name of the innermost phase."""
+        names = list(self._pauses.values())
+        name = next(filter(None, reversed(names)), None)
+        return Pause(self._paused_at, self._clock(), name) if names else None
+
+    def pause(self, key: object, name: str | None = None) -> None:
+        """What the thread does until `resume(key)`, or until the next step, is not training."""
+        self._switch_pauses({**self._pauses, key: name})
+
+    def resume(self, key: object) -> None:
+        if key in self._pauses:
+            self._switch_pauses({k: name for k, name in self._pauses.items() if k != key})
+
+    def _switch_pauses(self, pauses: dict[object, str | None]) -> None:
+        """Log the stretch so far, so that logged pauses never overlap."""
+        if pause := self.open_pause():
+            self._add(pause)
+        self._paused_at, self._pauses = pause.end if pause else self._clock(), pauses

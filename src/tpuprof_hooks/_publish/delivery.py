@@ -1,104 +1,125 @@
 """Queues finished recordings, and tells everyone who waits for each."""
 
-import shutil
+import contextlib
+import functools
 import time
 from collections import deque
+from collections.abc import Iterator
 
-from tpuprof_hooks._capture.plan import NotCapturedError, Plan
-from tpuprof_hooks._capture.recording import Recorded
+from tpuprof_hooks._capture.plan import NotCapturedError, Recorded
 from tpuprof_hooks._options.options import Options
-from tpuprof_hooks._publish.publisher import Published, Publisher
+from tpuprof_hooks._publish.publisher import Published, Publisher, Raw
 from tpuprof_hooks._report.brief import brief
 from tpuprof_hooks._telemetry.telemetry import Telemetry
 from tpuprof_hooks._util.console import Console, describe
+from tpuprof_hooks._util.signals import wait_until
 from tpuprof_hooks._util.threads import Background
 from tpuprof_hooks.summary import Capture
 
-# Recordings wait on disk. Past this many, they are saved without analysis to catch up.
+# Past this many recordings in the queue, they are left without analysis to catch up.
 _LONGEST_QUEUE = 256
 # What saving, and then on_capture, still get when time is up.
 _SAVE_S, _CALL_S = 3.0, 1.0
 
 
 class Delivery:
+    """Each stage has a thread, so that no capture's raw file waits for another's analysis."""
+
     def __init__(
         self, options: Options, console: Console, telemetry: Telemetry, captures: list[Capture]
     ) -> None:
-        self._options = options
-        self._console = console
-        self._telemetry = telemetry
+        self._options, self._console, self._telemetry = options, console, telemetry
         self._captures = captures
         self._publisher = Publisher(options, console)
-        self._thread = Background("tpuprof-delivery", console, "save a capture")
-        # The user's function may block, which must not hold up the next capture.
-        self._calls = (
-            Background("tpuprof-on-capture", console, "call on_capture")
-            if options.on_capture
-            else None
-        )
-        self._queued: deque[Recorded] = deque()
+        self._unpublished: list[Recorded] = []
         self._to_call: deque[Published] = deque()
         self._automatic: deque[Published] = deque()
-        self._hurried = False
+        self._is_hurried = False
+        with contextlib.ExitStack() as undo:
+            stages = []
+            for name in ("store", "analysis", "on-capture"):
+                stages.append(Background(name, console, "save a capture"))
+                undo.callback(stages[-1].stop)
+            undo.pop_all()
+        self._storing, self._analysing, self._calling = stages
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._queued or self._to_call)
+        return bool(self._unpublished or self._to_call)
 
     def submit(self, recorded: Recorded) -> None:
-        self._queued.append(recorded)
-        self._thread.submit(self._deliver_next)
+        self._unpublished.append(recorded)
+        self._storing.submit(functools.partial(self._store, recorded))
 
     def wait(self, timeout_s: float) -> None:
         """Wait for the queue. When time is up, give up analysis and save what there is."""
         deadline = time.monotonic() + timeout_s
-        if self._queued and not self._thread.wait(timeout_s):
+        if not wait_until(lambda: not self._unpublished, timeout_s):
             self.hurry()
-            if not self._thread.wait(_SAVE_S) and (waiting := list(self._queued)):
-                folders = ", ".join(str(recorded.folder) for recorded in waiting)
+            if not wait_until(lambda: not self._unpublished, _SAVE_S):
+                folders = ", ".join(str(recorded.folder) for recorded in list(self._unpublished))
                 self._console.warn(f"gave up waiting for storage. The recordings are in {folders}.")
-            self._hurried = False
-        if self._calls and not self._calls.wait(max(deadline - time.monotonic(), _CALL_S)):
+            self._is_hurried = False
+        if not wait_until(lambda: not self._to_call, max(deadline - time.monotonic(), _CALL_S)):
             self._console.warn_once("slow on_capture", "on_capture has not returned; not waiting.")
 
     def hurry(self) -> None:
         """Save captures without analysis."""
-        self._hurried = self._publisher.in_a_hurry = True
+        self._is_hurried = self._publisher.in_a_hurry = True
         self._publisher.worker.kill()
 
     def close(self) -> None:
-        if self._calls:  # After any capture that is still being saved.
-            self._thread.submit(self._calls.stop)
-        self._thread.stop()
+        """Each stage ends after the one before it, which may still be saving a capture."""
 
-    def _deliver_next(self) -> None:
-        recorded = self._queued[0]
-        plan = recorded.plan
-        self._publisher.in_a_hurry = self._hurried or len(self._queued) > _LONGEST_QUEUE
+        def stop_later_stages() -> None:
+            self._analysing.submit(self._calling.stop)
+            self._analysing.stop()
+
+        self._storing.submit(stop_later_stages)
+        self._storing.stop()
+        for stage in (self._storing, self._analysing) if not self._unpublished else ():
+            stage.wait(_CALL_S)
+
+    def _store(self, recorded: Recorded) -> None:
+        with self._giving_up_on_failure(recorded):
+            raw = self._publisher.store_raw(recorded)
+            self._analysing.submit(functools.partial(self._publish, raw))
+
+    def _publish(self, raw: Raw) -> None:
+        plan = raw.recorded.plan
+        self._publisher.in_a_hurry = self._is_hurried or len(self._unpublished) > _LONGEST_QUEUE
+        with self._giving_up_on_failure(raw.recorded):
+            try:
+                published = self._publisher.publish(raw)
+            finally:
+                if len(self._unpublished) == 1:  # Between captures there is no worker.
+                    self._publisher.worker.stop()
+            self._captures.append(capture := published.reply.capture)
+            self._console.say(brief(capture))
+            self._telemetry.capture(
+                capture, published.phases, published.outcome, plan.parent, plan.link
+            )
+            if not plan.reply.done():
+                plan.reply.set_result(published.reply)
+            self._to_call.append(published)
+            self._calling.submit(self._call_next)
+            self._forget(raw.recorded)
+
+    @contextlib.contextmanager
+    def _giving_up_on_failure(self, recorded: Recorded) -> Iterator[None]:
         try:
-            self._announce(plan, self._publisher.publish(recorded))
+            yield
         except Exception as error:
-            plan.fail(NotCapturedError(f"it could not be saved ({describe(error)})"))
-            self._telemetry.measure(lambda metrics: metrics.capture(plan.trigger, "failed"))
-            raise
-        finally:
-            shutil.rmtree(recorded.folder, ignore_errors=True)
-            if len(self._queued) == 1:  # Between captures there is no worker.
-                self._publisher.worker.stop()
-            self._queued.popleft()
+            self._console.warn_of_failure("save a capture", error)
+            recorded.plan.fail(NotCapturedError(f"it could not be saved ({describe(error)})"))
+            self._telemetry.measure(
+                lambda metrics: metrics.capture(recorded.plan.trigger, "failed")
+            )
+            self._forget(recorded)
 
-    def _announce(self, plan: Plan, published: Published) -> None:
-        capture = published.reply.capture
-        self._captures.append(capture)
-        self._console.say(brief(capture))
-        self._telemetry.capture(capture, plan, published.phases, published.outcome)
-        if not plan.reply.done():
-            plan.reply.set_result(published.reply)
-        self._to_call.append(published)
-        if self._calls:
-            self._calls.submit(self._call_next)
-        else:
-            self._call_next()
+    def _forget(self, recorded: Recorded) -> None:
+        recorded.folder_change.undo()
+        self._unpublished.remove(recorded)
 
     def _call_next(self) -> None:
         """Old captures are removed here, where on_capture is done with them."""

@@ -1,13 +1,13 @@
-"""Takes one recording through analysis and into storage."""
+"""Takes one recording into storage, and then through analysis."""
 
+import contextlib
 import os
 import shutil
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tpuprof_hooks._capture.plan import Plan, Reply
-from tpuprof_hooks._capture.recording import Recorded
+from tpuprof_hooks._capture.plan import Plan, Recorded, Reply
 from tpuprof_hooks._model import observation_plane
 from tpuprof_hooks._model.observations import Observations, bare_summary, incomplete
 from tpuprof_hooks._options import catalog
@@ -18,13 +18,25 @@ from tpuprof_hooks._util import units
 from tpuprof_hooks._util.console import Console, describe
 from tpuprof_hooks._util.storage import Location, temporary_folder
 from tpuprof_hooks._worker.process import WorkerProcess
-from tpuprof_hooks._worker.spool import Spool, Task, read_record, write_record
+from tpuprof_hooks._worker.spool import Spool
 from tpuprof_hooks.summary import Capture, Summary, ToolStatus
 
 # Analysis needs about five times a capture's size in memory, which the job may not have spare.
 MOST_ANALYSED_BYTES = 1_000_000_000
 MOST_REPLY_BYTES = 1_000_000_000
 _NO_TIME = "the job could not wait for it"
+
+
+@dataclass
+class Raw:
+    """A recording before its analysis."""
+
+    recorded: Recorded
+    seen: Observations
+    folder: Location
+    # Why it cannot be analysed, if that is known already.
+    failure: str | None = None
+    is_stored: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,128 +49,110 @@ class Published:
 
 class Publisher:
     def __init__(self, options: Options, console: Console) -> None:
-        self._options = options
-        self._console = console
+        self._options, self._console = options, console
         self.worker = WorkerProcess()
         # Set when the job cannot wait any longer: captures are then saved as they are.
         self.in_a_hurry = False
 
-    def publish(self, recorded: Recorded) -> Published:
-        plan, spool = recorded.plan, Spool(recorded.folder)
-        root = plan.root or self._options.logdir.profiles
-        seen = self._identified(recorded.observations, plan, root)
-        began_ns = time.time_ns()
-        summary, failure = self._analyse(recorded, seen, spool)
-        analysed_ns = time.time_ns()
-        results = self._gather(recorded, replace(seen, tools=summary.tools), summary, spool)
-        kept = {name: path for name, path in results.items() if _is_kept(plan, name)}
-        folder, saved = self._save(root / str(seen.session_id), str(seen.host), kept)
-        files = {folder / f"{seen.host}.{name}": path.stat().st_size for name, path in kept.items()}
-        capture = Capture(next(iter(files)).where, summary)
-        phases = {
-            "collect": (seen.end_ns, recorded.collected_ns),
-            "analyze": (began_ns, analysed_ns),
-            "write": (analysed_ns, time.time_ns()),
-        }
-        outcome = "unsaved" if not saved else "unanalysed" if failure else "ok"
-        return Published(_reply(plan, capture, spool, results), files, phases, outcome)
-
-    def _identified(self, seen: Observations, plan: Plan, root: Location) -> Observations:
-        me = identity.current()
-        host = plan.request.host_name or me.host
-        try:
+    def store_raw(self, recorded: Recorded) -> Raw:
+        """Make one file of all that was recorded, and put it where a kill cannot lose it."""
+        plan, spool, me = recorded.plan, Spool(recorded.folder), identity.current()
+        root, host = plan.root or self._options.logdir.profiles, plan.request.host_name or me.host
+        # If the storage is out of reach, `publish` tries it again and says so.
+        session_id = identity.fresh_name()
+        with contextlib.suppress(Exception):
             session_id = sessions.choose(root, plan, me, host)
-        except Exception:  # The storage is out of reach. Saving will say so.
-            session_id = identity.fresh_name()
         ranks = None if plan.trigger == "remote" else self._options.ranks
-        return replace(
-            seen,
+        seen = replace(
+            recorded.observations,
             session_id=session_id,
             host=host,
             rank=me.rank,
             process_count=me.process_count,
             ranks=None if ranks is None else tuple(sorted(ranks)),
         )
-
-    def _analyse(
-        self, recorded: Recorded, seen: Observations, spool: Spool
-    ) -> tuple[Summary, str | None]:
-        plan = recorded.plan
-        size = sum(path.stat().st_size for path in recorded.files)
-        failure: str | None = _NO_TIME
-        if size > MOST_ANALYSED_BYTES:
-            failure = (
-                f"it is {units.size(size)}, and the limit is {units.size(MOST_ANALYSED_BYTES)}"
-            )
-        elif not self.in_a_hurry:
-            files = tuple(map(str, recorded.files))
-            try:
-                write_record(
-                    spool.task, Task(files, seen, plan.trigger == "remote", plan.full_reply)
-                )
-                spool.request.write_bytes(plan.request.SerializeToString())
-                # A remote caller is waiting, and xprof's own process cannot be watched.
-                can_wait = plan.trigger != "remote" and catalog.XPROF_TOOLS.keys().isdisjoint(
-                    plan.request.tools
-                )
-                failure = self.worker.run(spool, can_wait)
-                failure = _NO_TIME if failure and self.in_a_hurry else failure
-            except (OSError, RuntimeError) as error:
-                failure = describe(error)
-        if failure is None:
-            summary = read_record(spool.summary, Summary)
-            for tool, status in summary.tools.items():
-                if status.status == "failed" and plan.trigger != "remote":
-                    self._console.warn_once(tool, f"the tool {tool} failed: {status.reason}")
-            return summary, None
-        tools = dict.fromkeys(plan.request.tools, ToolStatus("failed", failure))
-        if spool.summary.exists():
-            summary = read_record(spool.summary, Summary)
-            message = f"a capture's tools did not finish: {failure}."
-            made: tuple[str, ...] = (catalog.XPLANE, catalog.SUMMARY)
-        else:
-            message = f"a capture is saved but not analysed: {failure}."
-            finding = incomplete(f"Not analysed: {failure}.", "Run `tpuprof summarize` on it.")
-            summary = bare_summary(seen)
-            summary = replace(summary, findings=(finding, *summary.findings))
-            made = (catalog.XPLANE,)
-        self._console.warn_once("analysis", message)
-        tools |= {tool: ToolStatus("ok") for tool in made if tool in tools}
-        return replace(summary, tools=tools), failure
-
-    def _gather(
-        self, recorded: Recorded, seen: Observations, summary: Summary, spool: Spool
-    ) -> dict[str, Path]:
-        """Every result by name, with the XSpace first."""
-        xplane = spool.assembled
-        if not xplane.exists() and recorded.files:
-            xplane = recorded.files[0]
+        raw = Raw(recorded, seen, root / session_id)
+        if recorded.files:
+            recorded.files[0].rename(spool.raw)
         try:
-            _append(xplane, observation_plane.encode(seen))
-            write_record(spool.summary, summary, indent=1)
+            others = [file.read_bytes() for file in recorded.files[1:]]
+            _append(spool.raw, observation_plane.encode(seen, others))
         except OSError as error:  # The temporary disk is full, and the logdir may not be.
-            message = f"a capture is saved without its summary: {describe(error)}."
-            self._console.warn_once("analysis", message)
-            return {catalog.XPLANE: xplane}
-        others = sorted(spool.results.iterdir()) if spool.results.exists() else []
-        return {catalog.XPLANE: xplane, catalog.SUMMARY_FILE: spool.summary} | {
-            path.name: path for path in others
-        }
+            raw.failure = describe(error)
+        with contextlib.suppress(Exception):
+            (raw.folder / f"{host}.{catalog.XPLANE}").put(spool.raw)
+            raw.is_stored = True
+        return raw
 
-    def _save(self, folder: Location, host: str, files: dict[str, Path]) -> tuple[Location, bool]:
-        """Where the files went, and whether that is where they were meant to go."""
+    def publish(self, raw: Raw) -> Published:
+        plan, spool, began_ns = raw.recorded.plan, Spool(raw.recorded.folder), time.time_ns()
+        failure = raw.failure or self._analyse(plan, spool)
+        summary = self._without_analysis(raw, spool, failure) if failure else spool.read_summary()
+        for tool, status in summary.tools.items():
+            if status.status == "failed" and not failure and plan.trigger != "remote":
+                self._console.warn_once(tool, f"the tool {tool} failed: {status.reason}")
+        analysed_ns = time.time_ns()
+        results = {catalog.XPLANE: spool.raw if failure else spool.assembled}
+        results |= {catalog.SUMMARY_FILE: spool.summary} if spool.summary.exists() else {}
+        results |= {} if failure else {path.name: path for path in sorted(spool.results.iterdir())}
+        kept = {f"{raw.seen.host}.{n}": path for n, path in results.items() if _is_kept(plan, n)}
+        folder = self._store(raw, kept)
+        files = {folder / name: path.stat().st_size for name, path in kept.items()}
+        capture = Capture(next(iter(files)).where, summary)
+        phases = {
+            "collect": (raw.seen.end_ns, raw.recorded.collected_ns),
+            "analyze": (began_ns, analysed_ns),
+            "write": (analysed_ns, time.time_ns()),
+        }
+        outcome = "unsaved" if folder != raw.folder else "unanalysed" if failure else "ok"
+        return Published(_reply(plan, capture, spool, results), files, phases, outcome)
+
+    def _analyse(self, plan: Plan, spool: Spool) -> str | None:
+        """Returns what went wrong, if anything did."""
+        if (size := spool.raw.stat().st_size) > MOST_ANALYSED_BYTES:
+            return f"it is {units.size(size)}, and the limit is {units.size(MOST_ANALYSED_BYTES)}"
+        if self.in_a_hurry:
+            return _NO_TIME
+        # A remote caller is waiting, and xprof's own process cannot be watched.
+        is_urgent = plan.trigger == "remote" or catalog.XPROF_TOOLS.keys() & set(plan.request.tools)
+        try:
+            spool.request.write_bytes(plan.request.SerializeToString())
+            failure = self.worker.run(spool, plan.full_reply, can_wait=not is_urgent)
+        except (OSError, RuntimeError) as error:
+            return describe(error)
+        return _NO_TIME if failure and self.in_a_hurry else failure
+
+    def _without_analysis(self, raw: Raw, spool: Spool, failure: str) -> Summary:
+        """What the worker got done, or else what is known without it."""
+        if spool.summary.exists():
+            summary, made = spool.read_summary(), {catalog.XPLANE, catalog.SUMMARY}
+            self._console.warn_once("analysis", f"a capture's tools did not finish: {failure}.")
+        else:
+            summary, made = bare_summary(raw.seen), {catalog.XPLANE}
+            finding = incomplete(f"Not analysed: {failure}.", "Run `tpuprof summarize` on it.")
+            summary = replace(summary, findings=(finding, *summary.findings))
+            self._console.warn_once("analysis", f"a capture is saved but not analysed: {failure}.")
+        statuses = {True: ToolStatus("ok"), False: ToolStatus("failed", failure)}
+        tools = {tool: statuses[tool in made] for tool in raw.recorded.plan.request.tools}
+        with contextlib.suppress(OSError):
+            spool.write_summary(summary := replace(summary, tools=tools))
+        return summary
+
+    def _store(self, raw: Raw, files: dict[str, Path]) -> Location:
+        """Returns the folder that the files went to."""
         try:
             for name, path in files.items():
-                (folder / f"{host}.{name}").put(path)
+                if not (raw.is_stored and path == Spool(raw.recorded.folder).raw):
+                    (raw.folder / name).put(path)
         except Exception as error:
-            logdir = Location(temporary_folder("tpuprof-unsaved-"))
-            spare = logdir.profiles / folder.name
+            spare = Location(temporary_folder("tpuprof-unsaved-")).profiles / raw.folder.name
             Path(spare.where).mkdir(parents=True)
             for name, path in files.items():
-                _link(path, Path(spare.where) / f"{host}.{name}")
-            self._console.warn(f"could not write {folder} ({describe(error)}). It is in {spare}.")
-            return spare, False
-        return folder, True
+                _link(path, Path(spare.where) / name)
+            message = f"could not write {raw.folder} ({describe(error)}). It is in {spare}."
+            self._console.warn(message)
+            return spare
+        return raw.folder
 
 
 def _append(path: Path, data: bytes) -> None:

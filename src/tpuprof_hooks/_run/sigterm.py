@@ -16,6 +16,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from tpuprof_hooks._util.changes import Change, Kind
+
 _ADDRESS = ctypes.c_void_p
 _get_native = ctypes.PYFUNCTYPE(_ADDRESS, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_native = ctypes.PYFUNCTYPE(_ADDRESS, ctypes.c_int, _ADDRESS)(("PyOS_setsig", ctypes.pythonapi))
@@ -42,11 +44,12 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-class TerminationGuard:
+class SigtermGuard:
     def __init__(self, save: Callable[[], None]) -> None:
         self._save = save
         self._lock = threading.RLock()
         self._handler: _Handler | None = None
+        self._change: Change | None = None
 
     @property
     def is_armed(self) -> bool:
@@ -63,9 +66,16 @@ class TerminationGuard:
             previous = _in_force(signal.getsignal(signal.SIGTERM))
             if previous is not None and _is_python_s():
                 self._handler = _Handler(self._save, previous)
+                _hook_forks()
                 signal.signal(signal.SIGTERM, self._handler)
+                self._change = Change(Kind.SIGTERM_HANDLER, self._restore)
 
     def disarm(self) -> None:
+        if self._change:
+            self._change.undo()
+        self._restore()  # The undo may have run on another thread, and done only its part.
+
+    def _restore(self) -> None:
         """From another thread, which cannot use the signal module, this restores the default
         action alone. That is the case that matters: any Python handler makes a hung job deaf.
         """
@@ -109,10 +119,15 @@ class _Handler:
                 signal.raise_signal(number)
 
 
-def _leave_forked_child() -> None:
-    while isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler) and _is_python_s():
-        signal.signal(signal.SIGTERM, handler.previous)
+@functools.cache
+def _hook_forks() -> None:
+    """Take our handler out of a forked child. Python cannot remove such a hook, only disable it."""
 
+    def in_child() -> None:
+        while isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler) and _is_python_s():
+            signal.signal(signal.SIGTERM, handler.previous)
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_forked_child)
+    if hasattr(os, "register_at_fork"):
+        hooks = [in_child]
+        os.register_at_fork(after_in_child=lambda: [hook() for hook in hooks])
+        Change(Kind.FORK_HOOK, hooks.clear)

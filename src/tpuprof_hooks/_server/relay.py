@@ -12,13 +12,14 @@ import time
 from collections.abc import Callable
 
 from tpuprof_hooks._util.console import Console
-from tpuprof_hooks._util.signals import without_sigpipe
+from tpuprof_hooks._util.signals import wait_until, without_sigpipe
+from tpuprof_hooks._util.threads import start_thread
 
-# Each takes a thread and three file descriptors from the job.
+# Each takes a thread and two file descriptors from the job.
 MOST_CONNECTIONS = 64
 _CHUNK_BYTES = 1 << 20
 _LAST_BYTES_S = 1.0
-_ANY_HOST = ("0.0.0.0", "::")
+ANY_HOST = ("0.0.0.0", "[::]")
 # epoll's state would be shared with a forked child.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
@@ -28,11 +29,10 @@ Start = Callable[[], tuple[int, Callable[[], None]]]
 
 def listen(host: str, port: int) -> list[socket.socket]:
     """A socket for each of the host's addresses, all on one port. Raises OSError."""
-    host = host.strip("[]")
-    if host in _ANY_HOST and socket.has_dualstack_ipv6():
+    if host in ANY_HOST and socket.has_dualstack_ipv6():
         return [socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)]
     listeners: list[socket.socket] = []
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     # A machine without IPv6 may still have ::1 as a name for localhost.
     for family, address in sorted({(entry[0], entry[4]) for entry in found}):
         try:
@@ -52,11 +52,10 @@ class Relay:
         # Guards the rest. It is held while the server starts or stops.
         self._lock = threading.Lock()
         self._server: tuple[int, Callable[[], None]] | None = None
-        self._callers: dict[socket.socket, threading.Thread] = {}
+        self._callers: set[socket.socket] = set()
         self._is_closed = False
         self._bell, self._ear = socket.socketpair()
-        self._thread = threading.Thread(target=self._accept, name="tpuprof-listener", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("listener", self._accept)
 
     def close(self) -> None:
         _hang_up(self._bell)
@@ -64,10 +63,8 @@ class Relay:
         with self._lock:
             self._is_closed = True
             self._stop_server()
-            callers = dict(self._callers)
-        deadline = time.monotonic() + _LAST_BYTES_S
-        for caller, thread in callers.items():
-            thread.join(max(deadline - time.monotonic(), 0))
+        wait_until(lambda: not self._callers, _LAST_BYTES_S)
+        for caller in list(self._callers):
             _hang_up(caller)
 
     def _accept(self) -> None:
@@ -85,12 +82,10 @@ class Relay:
                 listener.close()
 
     def _admit(self, caller: socket.socket) -> None:
-        thread = threading.Thread(target=self._serve, args=(caller,), name="tpuprof-relay")
-        thread.daemon = True
         with self._lock, self._console.guard("answer a caller"):
             if len(self._callers) < MOST_CONNECTIONS:
-                thread.start()
-                self._callers[caller] = thread
+                start_thread("relay", lambda: self._serve(caller))
+                self._callers.add(caller)
                 return
         caller.close()
 
@@ -107,7 +102,7 @@ class Relay:
             finally:
                 _hang_up(caller)
                 with self._lock:
-                    del self._callers[caller]
+                    self._callers.remove(caller)
                     if not self._callers:
                         self._stop_server()
 

@@ -13,13 +13,15 @@ from typing import Any, TypeVar
 
 import grpc
 
-from tpuprof_hooks._capture.scheduler import Director
+from tpuprof_hooks._capture.scheduler import CaptureScheduler
 from tpuprof_hooks._options.options import Options
 from tpuprof_hooks._server import contract, registry, standard
-from tpuprof_hooks._server.relay import Relay, listen
+from tpuprof_hooks._server.relay import ANY_HOST, Relay, listen
 from tpuprof_hooks._server.service import JobState, Service
+from tpuprof_hooks._util.changes import Change, Kind
 from tpuprof_hooks._util.console import Console
 from tpuprof_hooks._util.signals import wait_until
+from tpuprof_hooks._util.threads import start_thread
 from tpuprof_hooks._wire.health_pb2 import HealthCheckRequest
 from tpuprof_hooks._wire.job_pb2 import StatusRequest
 from tpuprof_hooks._wire.reflection_pb2 import ServerReflectionRequest
@@ -32,7 +34,6 @@ MOST_REQUEST_BYTES = 1 << 20
 _LAST_REPLY_S, _FREED_S = 2.0, 0.2
 # More threads, and more file descriptors, than gRPC takes to start.
 _ROOM = 32
-_ANY_HOST = ("0.0.0.0", "[::]")
 
 
 class _DaemonThreads(ThreadPoolExecutor):
@@ -40,7 +41,7 @@ class _DaemonThreads(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__(1)
-        self.running: set[threading.Thread] = set()
+        self.running: set[object] = set()
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":
         future: Future[T] = Future()
@@ -51,24 +52,27 @@ class _DaemonThreads(ThreadPoolExecutor):
             except Exception as error:
                 future.set_exception(error)
             finally:
-                self.running.discard(thread)
+                self.running.discard(future)
 
-        thread = threading.Thread(target=run, name="tpuprof-rpc", daemon=True)
-        self.running.add(thread)
+        self.running.add(future)
         try:
-            thread.start()
+            start_thread("rpc", run)
         except RuntimeError as error:  # The interpreter is exiting.
-            self.running.discard(thread)
+            self.running.discard(future)
             future.set_exception(error)
         return future
 
 
 class Server:
     def __init__(
-        self, options: Options, console: Console, director: Director, state: Callable[[], JobState]
+        self,
+        options: Options,
+        console: Console,
+        scheduler: CaptureScheduler,
+        state: Callable[[], JobState],
     ) -> None:
         self._options = options
-        self._service = Service(options, director, state)
+        self._service = Service(options, scheduler, state)
         if options.tls_cert:  # A key that does not fit should show now, not at the first call.
             self._start()[1]()
         host, _, port = str(options.address).rpartition(":")
@@ -83,9 +87,10 @@ class Server:
             console.warn(f"port {port} is taken, so the profiler listens on {self.address}.")
         self._entry = None
         with contextlib.suppress(OSError):
-            self._entry = registry.register(f"{'localhost' if host in _ANY_HOST else host}:{bound}")
+            self._entry = registry.register(f"{'localhost' if host in ANY_HOST else host}:{bound}")
+        self.stop = Change(Kind.SERVER, self._stop).undo
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         self._relay.close()
         if self._entry:
             self._entry.unlink(missing_ok=True)
@@ -183,8 +188,7 @@ def _check_room() -> None:
     with contextlib.ExitStack() as stack:
         for _ in range(_ROOM):
             stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-            (thread := threading.Thread(target=done.wait, daemon=True)).start()
-            stack.callback(thread.join)
+            stack.callback(start_thread("trial", done.wait).join)
             stack.callback(done.set)
 
 

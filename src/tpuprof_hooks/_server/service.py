@@ -10,7 +10,8 @@ from urllib.parse import quote
 import grpc
 
 from tpuprof_hooks._capture.plan import BusyError, NotCapturedError, Plan, Reply
-from tpuprof_hooks._capture.scheduler import Director
+from tpuprof_hooks._capture.scheduler import CaptureScheduler
+from tpuprof_hooks._capture.states import RUNNING, State
 from tpuprof_hooks._options import catalog, parsing
 from tpuprof_hooks._options.options import Options
 from tpuprof_hooks._probes import identity
@@ -42,9 +43,11 @@ class JobState(NamedTuple):
 
 
 class Service:
-    def __init__(self, options: Options, director: Director, state: Callable[[], JobState]) -> None:
+    def __init__(
+        self, options: Options, scheduler: CaptureScheduler, state: Callable[[], JobState]
+    ) -> None:
         self._options = options
-        self._director = director
+        self._scheduler = scheduler
         self._state = state
         self._active: list[Plan] = []
 
@@ -71,17 +74,19 @@ class Service:
     def _capture(self, plan: Plan, context: grpc.ServicerContext) -> Reply:
         while (delay := delay_s(plan.request)) and context.is_active():
             time.sleep(min(delay, _POLL_S))
-        self._director.request(plan)
         self._active.append(plan)
-        give_up = time.monotonic() + self._options.max_duration_secs
         try:
+            self._scheduler.request(plan)
+            give_up = time.monotonic() + self._options.max_duration_secs
             while not futures.wait([plan.reply], _POLL_S).done:
                 if not context.is_active():
-                    self._director.cancel(plan, keep=False)
-                    raise NotCapturedError("the caller left")
-                if time.monotonic() > give_up and self._director.is_waiting(plan):
-                    self._director.cancel(plan, keep=False)
-                    raise NotCapturedError("the job did not reach its first step in time")
+                    error = NotCapturedError("the caller left")
+                    if recording := self._scheduler.find(State.WAITING, *RUNNING, plan=plan):
+                        recording.cancel(error)
+                    raise error
+                waiting = self._scheduler.find(State.WAITING, plan=plan)
+                if waiting and time.monotonic() > give_up:
+                    waiting.cancel(NotCapturedError("the job did not reach its first step in time"))
             return plan.reply.result()
         finally:
             self._active.remove(plan)
@@ -93,8 +98,9 @@ class Service:
         except ValueError:
             return TerminateResponse()
         for plan in list(self._active):
-            if plan.request.session_id == name:
-                self._director.cancel(plan, keep=True)
+            recording = self._scheduler.find(State.WAITING, *RUNNING, plan=plan)
+            if recording and plan.request.session_id == name:
+                recording.end()
         return TerminateResponse()
 
     def monitor(self, request: MonitorRequest, context: grpc.ServicerContext) -> MonitorResponse:

@@ -7,7 +7,6 @@ from typing import Any
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from tpuprof_hooks._model.observations import DeviceInfo
-from tpuprof_hooks._telemetry.bulk import record_all
 from tpuprof_hooks._util.version import __version__
 from tpuprof_hooks.summary import Summary
 
@@ -71,28 +70,14 @@ class Metrics:
         self._instruments = _INSTRUMENTS[provider]
         self._attributes = dict(attributes)
         # A counter that appears at its first event shows no increase for it.
-        self._add("recompiles", 0)
+        self.add("recompiles", 0)
 
     def steps(self, times: Sequence[float]) -> None:
-        record_all(self._instruments.step_duration, times, self._attributes)
+        for seconds in times:
+            self._instruments.step_duration.record(seconds, self._attributes)
 
     def step_age(self, read: _Read | None) -> None:
         self._set("step.age", read)
-
-    def host_time(self, input_s: float | None, gc_s: float) -> None:
-        if input_s is not None:
-            self._add("input.wait.time", input_s)
-        if gc_s:
-            self._add("gc.time", gc_s)
-
-    def compile(self, seconds: float) -> None:
-        self._add("compile.time", seconds)
-
-    def late_compile(self) -> None:
-        self._add("recompiles", 1)
-
-    def stall(self, lost_s: float, cause: str) -> None:
-        self._add("stall.time", lost_s, {"tpuprof.stall.cause": cause})
 
     def memory(self, devices: Sequence[DeviceInfo]) -> None:
         for index, device in enumerate(devices):
@@ -101,17 +86,14 @@ class Metrics:
             self._set_for("device.memory.peak", name, device.peak_memory_bytes)
 
     def capture(self, trigger: str, outcome: str, summary: Summary | None = None) -> None:
-        self._add(
+        self.add(
             "captures", 1, {"tpuprof.capture.trigger": trigger, "tpuprof.capture.outcome": outcome}
         )
         for device in summary.devices if summary else ():
             if device.idle_fraction is not None:
                 self._set_for("device.utilization", device.name, 1 - device.idle_fraction)
 
-    def overhead(self, phase: str, seconds: float) -> None:
-        self._add("overhead.time", seconds, {"tpuprof.phase": phase})
-
-    def _add(self, name: str, amount: float, more: Mapping[str, str] | None = None) -> None:
+    def add(self, name: str, amount: float, more: Mapping[str, str] | None = None) -> None:
         self._instruments.counters[name].add(max(amount, 0), {**self._attributes, **(more or {})})
 
     def _set_for(self, name: str, device: str, value: float | None) -> None:

@@ -4,14 +4,18 @@ They are never made global. They last as long as the process, and are not shut d
 where the SDK would wait for a dead collector.
 """
 
+import contextlib
 import functools
 import logging
 import os
 import socket
+import threading
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any, Literal
 from urllib.parse import urlsplit
+
+from tpuprof_hooks._util.changes import Change, Kind
 
 Signal = Literal["traces", "metrics"]
 
@@ -45,6 +49,7 @@ def provider(signal: Signal, resource: Mapping[str, Any], warn: Callable[[str], 
         exporters = [_exporter(signal, name, warn) for name in exporter_names(signal)]
         build = _tracer_provider if signal == "traces" else _meter_provider
         _providers[key] = build(exporters, _resource(resource))
+        Change(Kind.PROVIDERS, lambda: _providers.pop(key).shutdown())
     return _providers[key]
 
 
@@ -85,9 +90,7 @@ def _exporter(signal: Signal, name: str, warn: Callable[[str], None]) -> Any:
         remedy = _INSTALL if name.startswith("otlp") else "install its package"
         raise LookupError(f"no exporter {name} is installed: {remedy}")
     exporter = next(iter(found)).load()()
-    if name.startswith("otlp"):
-        _warn_instead_of_logging(warn)
-    return exporter
+    return _warning_once(exporter, warn) if name.startswith("otlp") else exporter
 
 
 @functools.cache
@@ -106,23 +109,26 @@ def _protocol(endpoint: str) -> str:
     return "http/protobuf"
 
 
-class _OneWarning(logging.Filter):
-    """An exporter logs every retry of every batch for as long as its collector is down."""
+def _warning_once(exporter: Any, warn: Callable[[str], None]) -> Any:
+    """An exporter logs every retry of every batch for as long as its collector is down.
 
-    warn: Callable[[str], None] | None = None
+    The job's own exporters share its logger, so only what our call to it logs is taken.
+    """
+    export, prefix = exporter.export, "opentelemetry.exporter."
 
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno < logging.WARNING or self.warn is None:
-            return True
-        self.warn(record.getMessage()[:200])
-        return False
+    def export_quietly(*arguments: Any, **keywords: Any) -> Any:
+        def keep(record: logging.LogRecord) -> bool:
+            if is_ours := threading.get_ident() == thread and record.levelno >= logging.WARNING:
+                warn(record.getMessage()[:200])
+            return not is_ours
 
+        thread = threading.get_ident()
+        with contextlib.ExitStack() as filters:
+            for name in [n for n in list(logging.root.manager.loggerDict) if n.startswith(prefix)]:
+                logging.getLogger(name).addFilter(keep)
+                undo = functools.partial(logging.getLogger(name).removeFilter, keep)
+                filters.enter_context(Change(Kind.LOG_FILTER, undo))
+            return export(*arguments, **keywords)
 
-_ONE_WARNING = _OneWarning()
-
-
-def _warn_instead_of_logging(warn: Callable[[str], None]) -> None:
-    _ONE_WARNING.warn = warn
-    for name in list(logging.root.manager.loggerDict):
-        if name.startswith("opentelemetry.exporter."):
-            logging.getLogger(name).addFilter(_ONE_WARNING)
+    exporter.export = export_quietly
+    return exporter

@@ -12,7 +12,6 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 
-from tpuprof_hooks._capture.plan import Plan
 from tpuprof_hooks._options.options import Options
 from tpuprof_hooks._probes import frameworks, identity
 from tpuprof_hooks._telemetry import private, spans
@@ -40,7 +39,7 @@ class Telemetry:
     def __init__(self, options: Options, console: Console, framework: str | None) -> None:
         self._console = console
         self._framework = framework
-        self._thread = Background("tpuprof-telemetry", console, "export telemetry")
+        self._thread = Background("telemetry", console, "export telemetry")
         self._link = ambient_span()
         self._providers: dict[private.Signal, Any] = {
             "traces": options.tracer_provider or _global(trace.get_tracer_provider()),
@@ -65,6 +64,11 @@ class Telemetry:
         if self.has_metrics:
             self._send(lambda: record(self._metrics) if self._metrics else None)
 
+    def count(self, name: str, amount: float | None, more: Mapping[str, str] | None = None) -> None:
+        """Add to a counter. An amount that was not measured leaves it absent."""
+        if amount is not None:
+            self.measure(lambda metrics: metrics.add(name, amount, more))
+
     def incident(self, incident: spans.Incident, *, urgent: bool) -> None:
         self.connect_soon()
         self._send(
@@ -74,22 +78,24 @@ class Telemetry:
             self._thread.submit(self._flush)
 
     def capture(
-        self, capture: Capture, plan: Plan, phases: Mapping[str, tuple[int, int]], outcome: str
+        self,
+        capture: Capture,
+        phases: Mapping[str, tuple[int, int]],
+        outcome: str,
+        parent: trace.SpanContext | None,
+        link: trace.SpanContext | None,
     ) -> None:
         self.connect_soon()
-        link = None if plan.parent else plan.link or self._link
+        link = None if parent else link or self._link
         self._send(
             lambda: spans.write_capture(
-                self._tracer, capture, phases, self._attributes, plan.parent, link
+                self._tracer, capture, phases, self._attributes, parent, link
             )
         )
-
-        def record(metrics: Metrics) -> None:
-            metrics.capture(plan.trigger, outcome, capture.summary)
-            for phase, (start_ns, end_ns) in phases.items():
-                metrics.overhead(phase, (end_ns - start_ns) / 1e9)
-
-        self.measure(record)
+        summary = capture.summary
+        self.measure(lambda metrics: metrics.capture(str(summary.trigger), outcome, summary))
+        for phase, (start_ns, end_ns) in phases.items():
+            self.count("overhead.time", (end_ns - start_ns) / 1e9, {"tpuprof.phase": phase})
 
     def flush(self) -> None:
         """Wait a short while for everything to be exported."""

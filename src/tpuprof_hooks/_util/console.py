@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 
-from tpuprof_hooks._util.signals import pass_on_if_signalled, suppress_failure, without_sigpipe
+from tpuprof_hooks._util.signals import suppress_failure, without_sigpipe
 from tpuprof_hooks._util.units import printable
 
 logger = logging.getLogger("tpuprof_hooks")
@@ -36,9 +36,14 @@ class Console:
             self._warned.add(key)
             self.warn(message)
 
-    def guard(self, doing: str) -> "Guard":
-        """Turn a failure of ours into one warning. `doing` completes "could not ..."."""
-        return Guard(self, doing)
+    def warn_of_failure(self, doing: str, error: Exception) -> None:
+        """`doing` completes "could not ..."."""
+        logger.debug("could not %s", doing, exc_info=error)
+        self.warn_once(doing, f"could not {doing} ({describe(error)}). Training goes on.")
+
+    def guard(self, doing: str) -> suppress_failure:
+        """A reusable context manager that turns a failure of ours into one warning."""
+        return suppress_failure(lambda error: self.warn_of_failure(doing, error))
 
     def _write(self, lines: Iterable[str]) -> None:
         with suppress_failure():
@@ -48,27 +53,6 @@ class Console:
                 text = ("\r\x1b[K" if sys.stderr.isatty() else "\n") + text
             with without_sigpipe():
                 _write_unbuffered(text)
-
-
-class Guard:
-    """A class, and reusable, because one runs in every captured step."""
-
-    __slots__ = ("_console", "_doing")
-
-    def __init__(self, console: Console, doing: str) -> None:
-        self._console, self._doing = console, doing
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        if not isinstance(error, Exception):
-            return False
-        pass_on_if_signalled(error)
-        logger.debug("could not %s", self._doing, exc_info=error)
-        message = f"could not {self._doing} ({describe(error)}). Training goes on."
-        self._console.warn_once(self._doing, message)
-        return True
 
 
 def _write_unbuffered(text: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 import signal
 import threading
 import time
@@ -12,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 
-def pass_on_if_signalled(error: Exception) -> None:
+def _pass_on_if_signalled(error: Exception) -> None:
     """Raise `error` again if one of the job's signal handlers raised it.
 
     A handler runs inside whatever the main thread is doing, which may be our wait for the
@@ -34,13 +35,19 @@ class suppress_failure:
     As a generator it would, on Python 3.12, keep its callers' frames alive in a cycle.
     """
 
+    def __init__(self, on_failure: Callable[[Exception], None] | None = None) -> None:
+        self._on_failure = on_failure
+
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        if isinstance(error, Exception):
-            pass_on_if_signalled(error)
-        return isinstance(error, Exception)
+        if not isinstance(error, Exception):
+            return False
+        _pass_on_if_signalled(error)
+        if self._on_failure:
+            self._on_failure(error)
+        return True
 
 
 @contextlib.contextmanager
@@ -53,24 +60,24 @@ def without_sigpipe() -> Iterator[None]:
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         yield
-    except BrokenPipeError:
+    finally:
         if signal.SIGPIPE in signal.sigpending():
             signal.sigwait([signal.SIGPIPE])
-        raise
-    finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def wait_until(is_done: Callable[[], object], timeout_s: float) -> bool:
+def wait_until(is_done: Callable[[], object], timeout_s: float = math.inf) -> bool:
     """A wait that a signal cannot break.
 
     A handler that raises can leave an Event's lock held for good, and it makes Thread.join take
     a live thread for dead.
     """
-    deadline = time.monotonic() + timeout_s
-    while not is_done() and time.monotonic() < deadline:
-        time.sleep(0.002)
-    return bool(is_done())
+    began = time.monotonic()
+    while not is_done():
+        if (waited_s := time.monotonic() - began) >= timeout_s:
+            return False
+        time.sleep(min(max(waited_s / 20, 5e-5), 2e-3))
+    return True
 
 
 def _code_of(handler: Any) -> CodeType | None:

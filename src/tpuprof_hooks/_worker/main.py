@@ -1,6 +1,6 @@
 """The process that analyses captures. It imports no framework, and contains crashes and peaks.
 
-It reads the path of a spool on each line of its input, and answers each with a line.
+Each line of its input names a spool. It answers each with a line: what went wrong, or null.
 """
 
 import contextlib
@@ -16,41 +16,36 @@ from tpuprof_hooks._util.console import describe
 from tpuprof_hooks._wire.tpu_profiler_pb2 import ProfileRequest
 from tpuprof_hooks._wire.xplane_pb2 import XSpace
 from tpuprof_hooks._worker import lifetime
-from tpuprof_hooks._worker.spool import Spool, Task, read_record, write_record, write_whole
+from tpuprof_hooks._worker.spool import Spool
 
 # Low enough to leave the cores to training, and not so low that a busy job starves it.
 _NICENESS = 10
 _LIMIT_S = 900
 
 
-def process(spool: Spool) -> None:
+def process(spool: Spool, full_reply: bool) -> None:
     # NumPy is imported here, after the priority is lowered.
     from tpuprof_hooks._analysis.assemble import assemble
     from tpuprof_hooks._analysis.explain import explain
     from tpuprof_hooks._analysis.profile import read_profile
     from tpuprof_hooks._worker.tools.runner import ToolRunner
 
-    task = read_record(spool.task, Task)
-    host = task.observations.host or "host"
-    space, *others = [XSpace.FromString(Path(file).read_bytes()) for file in task.files] or [
-        XSpace()
-    ]
-    assemble(space, others, host, bool(task.observations.steps))
-    write_whole(spool.assembled, space.SerializeToString())
-    space.MergeFromString(observation_plane.encode(task.observations))
+    assemble(space := XSpace.FromString(spool.raw.read_bytes()))
     profile = read_profile(space)
-    summary = explain(profile)
-    write_record(spool.summary, summary)
+    seen, summary = profile.observations, explain(profile)
+    assert seen
+    spool.write_summary(summary)
+    # The observations are written again below, with the tools' outcomes.
+    del space.planes[[plane.name for plane in space.planes].index(observation_plane.PLANE)]
+    spool.assembled.write_bytes(space.SerializeToString())
     runner = ToolRunner(profile, ProfileRequest.FromString(spool.request.read_bytes()))
-    if task.wants_reply:
-        write_whole(spool.reply, runner.reply_fields(task.full_reply).SerializeToString())
-    results = spool.folder / "unfinished"
-    for left_over in (results, spool.results):
-        shutil.rmtree(left_over, ignore_errors=True)
-    results.mkdir()
-    statuses = runner.run(spool.assembled, host, results)
-    results.rename(spool.results)
-    write_record(spool.summary, replace(summary, tools=statuses))
+    if seen.trigger == "remote":
+        spool.reply.write_bytes(runner.reply_fields(full_reply).SerializeToString())
+    spool.results.mkdir(exist_ok=True)
+    tools = runner.run(spool.assembled, str(seen.host), spool.results)
+    with spool.assembled.open("ab") as file:
+        file.write(observation_plane.encode(replace(seen, tools=tools)))
+    spool.write_summary(replace(summary, tools=tools))
 
 
 def main() -> None:
@@ -67,15 +62,16 @@ def main() -> None:
 
     lifetime.end_with(int(sys.argv[1]), clean_up)
     for line in sys.stdin:
-        current[:] = [spool := Spool(Path(json.loads(line)))]
+        folder, full_reply = json.loads(line)
+        current[:], failure = [Spool(Path(folder))], None
         lifetime.limit_time(_LIMIT_S)
         try:
-            process(spool)
+            process(current[0], full_reply)
         except Exception as error:
-            spool.error.write_text(describe(error))
+            failure = describe(error)
         lifetime.limit_time(0)
         current.clear()
-        answers.write("done\n")
+        answers.write(json.dumps(failure) + "\n")
 
 
 if __name__ == "__main__":

@@ -6,9 +6,11 @@ import os
 import selectors
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from tpuprof_hooks._util.changes import Change, Kind
 from tpuprof_hooks._util.signals import without_sigpipe
 from tpuprof_hooks._worker.spool import Spool
 
@@ -27,26 +29,28 @@ class WorkerProcess:
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
         self._is_idle = self._has_starved = False
+        self.stop: Callable[[], None] = lambda: None
 
-    def run(self, spool: Spool, can_wait: bool) -> str | None:
+    def run(self, spool: Spool, full_reply: bool, *, can_wait: bool) -> str | None:
         """Have a spool processed, and return what went wrong, if anything did."""
         idle = can_wait and not self._has_starved
         if self._process and (self._process.poll() is not None or (self._is_idle and not idle)):
             self.stop()
         if self._process is None:
             self._process = _start()
+            self.stop = Change(Kind.WORKER, self._stop).undo
             self._is_idle = idle and _make_idle(self._process.pid)
         process = self._process
         assert process.stdin
         assert process.stdout
         with contextlib.suppress(OSError), without_sigpipe():
-            process.stdin.write(json.dumps(str(spool.folder)) + "\n")
+            process.stdin.write(json.dumps([str(spool.folder), full_reply]) + "\n")
             process.stdin.flush()
         if self._is_idle and _starves(process.pid, process.stdout):
             self._has_starved = True
-            return self.run(spool, can_wait)
-        if process.stdout.readline():
-            return spool.error.read_text() if spool.error.exists() else None
+            return self.run(spool, full_reply, can_wait=can_wait)
+        if (answer := process.stdout.readline()).endswith("\n"):
+            return json.loads(answer)  # type: ignore[no-any-return]
         self.stop()
         if process.returncode < 0:
             return f"the worker was ended by signal {-process.returncode}"
@@ -57,7 +61,7 @@ class WorkerProcess:
         if process := self._process:
             process.kill()
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         process, self._process = self._process, None
         if process:
             with contextlib.suppress(OSError), without_sigpipe(), process:

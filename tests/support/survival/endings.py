@@ -30,12 +30,12 @@ def own_terminal():
 def hold_the_worker():
     """Its analysis never ends."""
 
-    def run(original, self, *arguments):
+    def run(original, self, *arguments, **keywords):
         def hold():
             eventually(lambda: self._process).send_signal(signal.SIGSTOP)
 
         threading.Thread(target=hold, daemon=True).start()
-        return original(self, *arguments)
+        return original(self, *arguments, **keywords)
 
     once(WorkerProcess, "run", run)
 
@@ -85,7 +85,7 @@ def a_handler_that_raises_while_we_wait_for_the_device(job):
 
 @expect(FIRST, status=7)
 def exit_during_a_stop(job):
-    slow_stop(job, 1)
+    slow_stop(1)
     job.train({9: lambda: sys.exit(7)})
 
 
@@ -96,13 +96,13 @@ def exit_during_an_analysis(job):
 
 @expect([], FIRST, warning=STOPPED, status=7, doors=LOOP)
 def exit_during_an_rpc(job):
-    job.train({10: lambda: job.start_rpc() or sys.exit(7)})
+    job.train({10: lambda: job.start_rpc() and sys.exit(7)})
 
 
 @expect(FIRST, warning="saved but not analysed", status=-signal.SIGINT, doors=LOOP)
 def ctrl_c_while_we_wait_for_a_stop(job):
     own_terminal()
-    slow_stop(job, 3)
+    slow_stop(3)
     job.train({15: threading.Timer(0.5, press_ctrl_c).start}, steps=WINDOWS[:1])
 
 
@@ -125,7 +125,7 @@ def sigkill_while_a_file_is_written(job):
     job.train(steps=WINDOWS[:1])
 
 
-@expect(status=-signal.SIGKILL, doors=LOOP)
+@expect(FIRST, status=-signal.SIGKILL, doors=LOOP)
 def sigkill_during_an_analysis(job):
     def kill():
         Path("worker.pid").write_text(str(job.worker().pid))

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 import tpuprof_hooks
-from tpuprof_hooks._capture.jax_backend import JaxBackend
-from tpuprof_hooks._capture.tensorflow_backend import TensorFlowBackend
+from tpuprof_hooks._capture.states import State
+from tpuprof_hooks._probes import frameworks
+from tpuprof_hooks._run.run import OPEN_RUNS
 
 from support.processes import eventually
 from support.survival.scenario import WINDOWS, announce, scenarios
@@ -37,7 +38,7 @@ class Job:
 
     @property
     def backend(self):
-        return JaxBackend if self.framework == "jax" else TensorFlowBackend
+        return frameworks.ALL[self.framework]
 
     def their_profiler(self):
         """Functions that start and stop the framework's own."""
@@ -46,12 +47,16 @@ class Job:
             return lambda: public.start_trace("theirs"), public.stop_trace
         return lambda: public.experimental.start("theirs"), public.experimental.stop
 
+    @property
+    def run(self):
+        return next(run for run in OPEN_RUNS if run.address == self.profiler.address)
+
     def settle(self):
-        eventually(lambda: not self.profiler._run._is_capturing())
+        eventually(lambda: not self.run._closing.is_capturing())
 
     def worker(self):
         """The analysing process, once there is one."""
-        worker = self.profiler._run._delivery._publisher.worker
+        worker = self.run._closing._delivery._publisher.worker
         return eventually(lambda: worker._process)
 
     def start_rpc(self):
@@ -64,7 +69,7 @@ class Job:
 
         self.settle()
         threading.Thread(target=call, daemon=True).start()
-        eventually(lambda: self.profiler._run._director.is_recording)
+        return eventually(lambda: self.run._scheduler.find(State.RECORDING))
 
 
 class Loop(Job):

@@ -16,6 +16,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import tpuprof_hooks
+from tpuprof_hooks._capture.native import NativeProfilers
 from tpuprof_hooks._model.observations import DeviceInfo
 from tpuprof_hooks._publish import publisher
 from tpuprof_hooks._wire.xplane_pb2 import XSpace
@@ -64,8 +65,8 @@ def consecutive_requests_to_an_idle_job(job):
 
 @expect(FIRST, SECOND, doors=LOOP)
 def a_gpu_tracer_that_fails_silently(job):
-    once(job.backend, "devices", lambda *_: (DeviceInfo("gpu", "H100"),))
-    blind, _ = job.train()
+    with mock.patch.object(job.backend, "local_devices", return_value=(DeviceInfo("gpu", "H100"),)):
+        blind, _ = job.train()
     assert warned(blind) == ["incomplete_capture"]
     assert [device.idle_fraction for device in blind.summary.devices] == [None]
 
@@ -96,18 +97,18 @@ def a_second_run_after_one_that_raised_in_a_window(job):
 
 @expect(SECOND, warning="CUPTI said no")
 def a_profiler_that_raises(job):
-    once(job.backend, "start", throw(RuntimeError("CUPTI said no")))
+    once(job.backend, "start_private", throw(RuntimeError("CUPTI said no")))
     job.train()
 
 
 @expect(FIRST, SECOND, doors=LOOP)
 def dropped_events(job):
     def stop(original, self):
-        with (path := original(self)).open("ab") as file:
+        with (files := original(self))["jax"].open("ab") as file:
             file.write(XSpace(warnings=["1000 events were dropped"]).SerializeToString())
-        return path
+        return files
 
-    once(job.backend, "stop", stop)
+    once(NativeProfilers, "stop", stop)
     provider, exporter = TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     captures = job.train(tracer_provider=provider)

@@ -6,6 +6,8 @@ import importlib
 import sys
 import time
 
+from tpuprof_hooks._capture.native import NativeProfilers
+
 NO_SPACE = OSError(errno.ENOSPC, "No space left on device")
 
 
@@ -27,8 +29,8 @@ def once(owner, name, replacement):
     setattr(owner, name, first)
 
 
-def slow_stop(job, seconds):
-    once(job.backend, "stop", lambda stop, self: time.sleep(seconds) or stop(self))
+def slow_stop(seconds):
+    once(NativeProfilers, "stop", lambda stop, self: time.sleep(seconds) or stop(self))
 
 
 @contextlib.contextmanager

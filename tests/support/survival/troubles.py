@@ -37,14 +37,14 @@ def sigterm_with_a_handler(job):
 
 @expect(warning="still stopping", doors=LOOP)
 def stop_that_never_ends(job):
-    slow_stop(job, 1000)
+    slow_stop(1000)
     job.train(close_timeout_secs=1, steps=WINDOWS[:1])
 
 
 @expect(FIRST, SECOND)
 def forks_during_an_rpc(job):
     def fork():
-        job.start_rpc()
+        recording = job.start_rpc()
         context = multiprocessing.get_context("fork")
         children = [context.Process(target=time.sleep, args=(0.01,)) for _ in range(10)]
         for child in children:
@@ -52,7 +52,7 @@ def forks_during_an_rpc(job):
         for child in children:
             child.join()
         assert {child.exitcode for child in children} == {0}
-        job.profiler._run._director.recording.stop(discard=True)
+        recording.cancel(RuntimeError("enough"))
 
     job.train({10: fork})
 
@@ -124,12 +124,15 @@ if os.environ["KERAS_BACKEND"] == "tensorflow" or sys.version_info >= (3, 12):
 
 @expect(SECOND, warning="No space left on device")
 def full_disk(job):
-    def fill(original, source, target):
-        Path(target).write_bytes(b"half")
-        raise NO_SPACE
+    def fill(source, target):
+        if "steps3-8" in str(target):
+            Path(target).write_bytes(b"half")
+            raise NO_SPACE
+        copy(source, target)
 
-    once(shutil, "copyfile", fill)
-    spare = job.train()[0].path
+    copy = shutil.copyfile
+    with mock.patch.object(shutil, "copyfile", fill):
+        spare = job.train()[0].path
     assert [step.number for step in tpuprof_hooks.summarize(spare).steps] == FIRST
     assert not list(Path().rglob("*.partial"))
     shutil.rmtree(spare.parents[3])
@@ -141,16 +144,10 @@ def full_temporary_disk(job):
     job.train()
 
 
-@expect(FIRST, SECOND, warning="saved without its summary", doors=LOOP)
-def temporary_disk_that_fills_after_the_analysis(job):
-    def write(path, record, **settings):
-        if settings and not job.profiler.captures:
-            raise NO_SPACE
-        original(path, record, **settings)
-
-    original = publisher.write_record
-    with mock.patch.object(publisher, "write_record", write):
-        job.train()
+@expect(FIRST, SECOND, warning="saved but not analysed: OSError", doors=LOOP)
+def temporary_disk_that_fills_after_the_recording(job):
+    once(publisher, "_append", throw(NO_SPACE))
+    job.train()
 
 
 @expect(FIRST, SECOND)
@@ -172,9 +169,9 @@ def taken_port(job):
 
 @expect(FIRST, SECOND, warning="the worker was ended by signal 9")
 def killed_worker(job):
-    def run(original, self, *arguments):
+    def run(original, self, *arguments, **keywords):
         threading.Thread(target=lambda: eventually(lambda: self._process).kill()).start()
-        return original(self, *arguments)
+        return original(self, *arguments, **keywords)
 
     once(WorkerProcess, "run", run)
     job.train()
@@ -196,16 +193,17 @@ def many_interrupts_while_a_capture_is_saved(job):
     """They land anywhere in a step's bookkeeping, and must leave no lock held."""
 
     def interrupt():
+        steps = job.run.steps
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         for turn in range(2000):
             with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + turn % 20))
                 for _ in range(1000):
-                    job.profiler._run.begin_steps(10)
+                    steps.begin(10)
                 signal.setitimer(signal.ITIMER_REAL, 0)
 
-    slow_stop(job, 2)
-    job.train({10: interrupt})
+    slow_stop(0.5)
+    job.train({10: interrupt, 11: job.settle})
 
 
 if importlib.util.find_spec("opentelemetry.exporter"):
@@ -232,7 +230,7 @@ def moved_private_lock(job):
         _theirs(job, 6, 10)
 
 
-@expect(SECOND, warning="could not stop jax's profiler", doors=LOOP)
+@expect(SECOND, warning="could not stop the profiler", doors=LOOP)
 def private_stop_with_a_new_argument(job):
     from jaxlib._profiler import ProfilerSession
 

@@ -7,6 +7,7 @@ import pytest
 
 import tpuprof_hooks
 from tpuprof_hooks import Client, RemoteError
+from tpuprof_hooks._capture.states import State
 from tpuprof_hooks._wire.tpu_profiler_pb2 import TerminateRequest, TerminateResponse
 
 from support.processes import eventually
@@ -17,6 +18,10 @@ from support.training import initial, numbers, running, train_step
 def wait_for_state(job, wanted):
     with Client(job.address) as client:
         eventually(lambda: (client.status().state == "capturing") == (wanted == "capturing"))
+
+
+def is_waiting(job):
+    return job._counter.run._scheduler.find(State.WAITING)
 
 
 @pytest.fixture
@@ -52,7 +57,7 @@ def test_a_wait_for_steps_that_never_come_ends():
     with tpuprof_hooks.capture(steps=[], max_duration_secs=1) as job, Client(job.address) as client:
         with pytest.raises(RemoteError, match="no answer in time"):
             client.capture("out", steps=2, timeout_secs=0.2)
-        eventually(lambda: job._run._director.is_free)
+        eventually(lambda: not is_waiting(job))
         with pytest.raises(RemoteError, match="did not reach its first step"):
             client.capture("out", steps=2)
         assert profile(job.address).empty_trace
@@ -91,7 +96,7 @@ def test_steps_are_exactly_the_next_whole_ones(pool):
             weights = train_step(weights)
             if number == 4:
                 asked = pool.submit(client.capture, "out", steps=3)
-                eventually(lambda: not job._run._director.is_free)
+                eventually(lambda: is_waiting(job))
         capture = asked.result()
     assert [step.number for step in capture.summary.steps] == [5, 6, 7]
     assert {op.count for op in capture.summary.ops} == {3}

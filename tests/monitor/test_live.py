@@ -9,12 +9,8 @@ import jax.numpy as jnp
 import pytest
 
 import tpuprof_hooks
-from tpuprof_hooks._capture import jax_backend
-from tpuprof_hooks._model.observations import Place
-from tpuprof_hooks._monitor import watcher
-from tpuprof_hooks._monitor.incidents import Incidents
-from tpuprof_hooks._util.console import Console
-from tpuprof_hooks.summary import Source
+from tpuprof_hooks._monitor import hangs
+from tpuprof_hooks._probes import jax_framework
 
 from support.processes import eventually
 from support.training import initial, train, train_step
@@ -50,7 +46,7 @@ def test_a_stall_is_explained_the_first_time(culprit, spans, warnings_of_ours):
     assert culprit.__name__ in span.attributes["code.stacktrace"]
     assert 0.55 < span.attributes["tpuprof.lost_time"] < 1.5
     assert abs(span.start_time - began) < 0.3e9
-    assert any("step 70 stalled for" in w and culprit.__name__ in w for w in warnings_of_ours(True))
+    assert any("step 70 stalled for" in w and culprit.__name__ in w for w in warnings_of_ours())
 
 
 def test_a_long_collection_is_named(spans):
@@ -63,9 +59,7 @@ def test_a_long_collection_is_named(spans):
 
 
 def test_running_ahead_is_no_stall_and_nothing_waits_for_the_device(spans, meters, monkeypatch):
-    monkeypatch.setattr(
-        jax_backend, "_is_pending", lambda array: pytest.fail("it asked the device")
-    )
+    monkeypatch.setattr(jax_framework, "fence", lambda *_: pytest.fail("it asked the device"))
     weights, began = initial(600), time.monotonic()
     with tpuprof_hooks.capture(steps=[], tracer_provider=spans, meter_provider=meters) as profiler:
         for number in profiler.iterate(range(150)):
@@ -89,7 +83,7 @@ def test_running_ahead_is_no_stall_and_nothing_waits_for_the_device(spans, meter
 def test_a_step_that_hangs_is_reported_meanwhile_with_every_stack(
     spans, monkeypatch, warnings_of_ours
 ):
-    monkeypatch.setattr(watcher, "HANG_S", 0.5)
+    monkeypatch.setattr(hangs, "HANG_S", 0.5)
     release = threading.Event()
 
     def holds_the_lock():
@@ -105,9 +99,7 @@ def test_a_step_that_hangs_is_reported_meanwhile_with_every_stack(
     release.set()
     assert span.attributes["tpuprof.stall.cause"] == "hang"
     assert "holds_the_lock" in span.attributes["code.stacktrace"]
-    assert any(
-        "step 5 has been running" in w and "Thread culprit" in w for w in warnings_of_ours(True)
-    )
+    assert any("step 5 has been running" in w and "Thread culprit" in w for w in warnings_of_ours())
 
 
 def test_a_recompile_is_reported_with_its_name_and_step(spans, meters, warnings_of_ours):
@@ -124,7 +116,7 @@ def test_a_recompile_is_reported_with_its_name_and_step(spans, meters, warnings_
         span.attributes["tpuprof.compile.function"],
         span.attributes["tpuprof.step.number"],
     ) == ("padded_step", 20)
-    assert any("step 20 recompiled padded_step" in w for w in warnings_of_ours(True))
+    assert any("step 20 recompiled padded_step" in w for w in warnings_of_ours())
     assert meters.read()["tpuprof.recompiles"].data.data_points[0].value == 1
     assert meters.read()["tpuprof.compile.time"].data.data_points[0].value > 0
 
@@ -139,7 +131,7 @@ def test_a_tensorflow_retrace_is_reported(warnings_of_ours):
     with tpuprof_hooks.capture(steps=[]) as profiler:
         for number in profiler.iterate(range(12)):
             retraced_step(number // 9)
-    assert any("step 9 recompiled retraced_step" in w for w in warnings_of_ours(True))
+    assert any("step 9 recompiled retraced_step" in w for w in warnings_of_ours())
 
 
 def slowing(levels, **options):
@@ -151,7 +143,7 @@ def slowing(levels, **options):
         for level in levels:
             for _ in profiler.iterate(fetch(level) for _ in range(75)):
                 weights = train_step(weights)
-            eventually(lambda: not profiler._run._is_capturing())
+            eventually(lambda: not profiler._counter.run._closing.is_capturing())
     return profiler
 
 
@@ -174,27 +166,3 @@ def test_the_disk_budget_removes_only_our_own_automatic_captures():
     assert profiler.captures == [seen[0], automatic[-1]]
     assert earlier.path.exists()
     assert seen[0].path.exists()
-
-
-def test_lines_and_spans_are_rate_limited_and_a_new_place_still_shows(warnings_of_ours):
-    class Telemetry(list):
-        def incident(self, incident, urgent):
-            self.append(incident)
-
-    now, sent = 0.0, Telemetry()
-    incidents = Incidents(Console(), sent, lambda: now)
-    for step in range(1000):
-        now += 0.5
-        incidents.stall(step, now - 0.4, now, 0.3, "user", Place("user", Source("a.py", 1)), "")
-    incidents.stall(1000, now - 0.4, now, 0.3, "user", Place("user", Source("b.py", 1)), "")
-    assert [w.split()[2] for w in warnings_of_ours(True)] == ["0", "1000"]
-    assert 5 < len(sent) < 12
-    assert sent[-1].step == 1000
-
-
-def test_a_hang_between_epochs_is_reported(monkeypatch, warnings_of_ours):
-    monkeypatch.setattr(watcher, "HANG_IN_PAUSE_S", 0.3)
-    with tpuprof_hooks.capture(steps=[]) as profiler:
-        list(profiler.iterate(range(4)))
-        (warning,) = eventually(warnings_of_ours)
-    assert warning.startswith("tpuprof: no step has begun since step 3")

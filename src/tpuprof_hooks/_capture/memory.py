@@ -1,0 +1,95 @@
+"""Keeps a recording within its memory limit. No profiler says what it uses, so we watch malloc."""
+
+import contextlib
+import ctypes
+import os
+from pathlib import Path
+from typing import Any
+
+_DEFAULT_BYTES = 2_000_000_000
+# Stopping converts the events while it still holds them. JAX and TensorFlow then peak at up to
+# six times what they held, and take about 15 ns for each byte of it.
+_PEAK_FACTOR, _STOP_S_PER_BYTE = 7, 15e-9
+# The fastest that a recording is taken to grow, in bytes per second.
+_FASTEST_GROWTH = 1e9
+_SHORTEST_CHECK_S, _LONGEST_CHECK_S = 0.005, 0.25
+
+_libc: Any = ctypes.CDLL(None) if os.name == "posix" else None
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 7),
+        ("in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def used_bytes() -> int:
+    """The small blocks in use, which leaves out the job's large arrays and its Python objects.
+
+    Without glibc's malloc it is the whole resident size, and without /proc the peak of that.
+    """
+    if mallinfo2 := getattr(_libc, "mallinfo2", None):
+        mallinfo2.restype = _MallocInfo
+        if (in_use := int(mallinfo2().in_use)) > 1_000_000:  # Else another malloc is loaded.
+            return in_use
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+    with contextlib.suppress(ImportError):
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts it in bytes.
+    return 0
+
+
+def default_limit(root: Path = Path("/")) -> int:
+    """2 GB, or half of what is free on the machine or in its container."""
+
+    def number(file: str, key: str = "") -> int:
+        words = (root / file).read_text().split()
+        return int(words[words.index(key) + 1 if key else 0])
+
+    free = [2 * _DEFAULT_BYTES]
+    with contextlib.suppress(OSError, ValueError):
+        free.append(1024 * number("proc/meminfo", "MemAvailable:"))
+    for limit, stats, key in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
+        with contextlib.suppress(OSError, ValueError):
+            free.append(number(f"sys/fs/cgroup/{limit}") - number(f"sys/fs/cgroup/{stats}", key))
+    return max(min(free) // 2, 1)
+
+
+def give_back() -> None:
+    """glibc keeps freed memory for itself unless it is asked to return it."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(0)
+
+
+class MemoryBudget:
+    def __init__(self, limit_bytes: int, used: int) -> None:
+        self.limit_bytes = limit_bytes
+        self._used, self._was_compiling = used, False
+        self._held = 0
+
+    def update(self, used: int, is_compiling: bool) -> None:
+        """A compiler can take gigabytes, and records next to nothing meanwhile."""
+        if not (is_compiling or self._was_compiling):
+            self._held = max(self._held + used - self._used, 0)
+        self._used, self._was_compiling = used, is_compiling
+
+    @property
+    def is_spent(self) -> bool:
+        return self._held * _PEAK_FACTOR >= self.limit_bytes
+
+    @property
+    def next_check_s(self) -> float:
+        left = self.limit_bytes / _PEAK_FACTOR - self._held
+        return min(max(left / _FASTEST_GROWTH, _SHORTEST_CHECK_S), _LONGEST_CHECK_S)
+
+    @property
+    def stop_s(self) -> float:
+        """About how long stopping the native profiler would take now."""
+        return self._held * _STOP_S_PER_BYTE

@@ -1,0 +1,81 @@
+"""Turns a stretch of the event log into the observations that a capture stores."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tpuprof_hooks._model.events import Collection, Compile, Event, Pause, Sample, Step
+from tpuprof_hooks._model.observations import HostEvent, Observations, Place, Samples, StepMark
+from tpuprof_hooks.summary import Source
+
+# An abandoned step counts only if it is not far longer than the others.
+_ABANDONED_FACTOR, _ABANDONED_SLACK_S = 2, 0.1
+
+
+def observations(events: Sequence[Event], start: float, end: float, zero_ns: int) -> Observations:
+    """`events` holds only the capture's own steps. `zero_ns` is the Unix time of time 0."""
+
+    def unix(time: float) -> int:
+        return zero_ns + round(min(max(time, start), end) * 1e9)
+
+    steps: list[Step] = []
+    timed: list[HostEvent] = []
+    samples: list[Sample] = []
+    for event in events:
+        if isinstance(event, Step):
+            steps.append(event)
+            if event.loaded and event.loaded <= end:
+                timed.append(HostEvent("input", unix(event.start), unix(event.loaded)))
+        elif isinstance(event, Sample):
+            samples += [event] if start <= event.end <= end else []
+        elif start <= event.end and event.start < end:
+            timed.append(_host_event(event, unix(event.start), unix(event.end)))
+    places: dict[Place, int] = {}
+    indices = tuple(places.setdefault(sample.place, len(places)) for sample in samples)
+    times = tuple(unix(sample.end) for sample in samples)
+    return Observations(
+        unix(start),
+        unix(end),
+        steps=tuple(
+            StepMark(
+                step.number, step.count, unix(step.start), unix(step.end) if step.end else None
+            )
+            for step in _settled(steps, end)
+        ),
+        events=tuple(timed),
+        samples=Samples(tuple(places), times, indices, _loader(samples)),
+    )
+
+
+def _host_event(event: Pause | Compile | Collection, start_ns: int, end_ns: int) -> HostEvent:
+    if isinstance(event, Compile):
+        return HostEvent("compile", start_ns, end_ns, event.name, event.source, event.is_repeat)
+    if isinstance(event, Collection):
+        return HostEvent("gc", start_ns, end_ns, repeated=event.is_explicit)
+    return HostEvent("pause", start_ns, end_ns, event.name)
+
+
+def _settled(logged: list[Step], end: float) -> list[Step]:
+    """The steps that ran. Each lasts until the next, and the last has an end if that is known."""
+    steps: list[Step] = []
+    for step in logged:
+        if step.count > 0:
+            if steps:
+                steps[-1].end = step.start
+            steps.append(replace(step, end=step.end if (step.end or 0) <= end else None))
+        elif steps:
+            steps[-1].count = max(steps[-1].count + step.count, 1)
+    if len(steps) > 1 and (last := steps[-1]).is_abandoned and last.end:
+        longest = max((step.end or 0) - step.start for step in steps[:-1])
+        if last.end - last.start > _ABANDONED_FACTOR * longest + _ABANDONED_SLACK_S:
+            last.end = None
+    return steps
+
+
+def _loader(samples: list[Sample]) -> Source | None:
+    """Where other threads ran the user's code most while the training thread waited for input."""
+    votes: Counter[Source] = Counter()
+    for place in (place for sample in samples for place in sample.others):
+        if place.source and not place.waits_for_thread:
+            votes[place.source] += 4 if place.activity == "input" else 1
+    return max(votes, key=votes.__getitem__, default=None)

@@ -1,0 +1,117 @@
+"""What the probes see, and the log that they write it to. Times are `time.monotonic()`."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tpuprof_hooks._model.observations import Place
+from tpuprof_hooks.summary import Source
+
+MOST_EVENTS = 1_000_000
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One call of the training step, which runs `count` steps from `number` on.
+
+    It is filled in while it runs, and logged when it is over. A count of 0 means that its batch
+    never came, and one below 0 that the call before it was short by that much too.
+    """
+
+    number: int
+    count: int
+    start: float
+    # When its batch arrived, if the wait for it was timed.
+    loaded: float | None = None
+    # None if it was cut off.
+    end: float | None = None
+    # The loop was left without notice, so `end` may be long after the step's own code.
+    is_abandoned: bool = False
+    # How long we held the training thread to open or close a capture, outside start and end.
+    held_s: float = 0.0
+
+    @property
+    def last(self) -> int:
+        return self.number + self.count - 1
+
+
+class Pause(NamedTuple):
+    """Work that is not training: a named phase, or else validation or the gap between loops."""
+
+    start: float
+    end: float
+    name: str | None = None
+
+
+class Compile(NamedTuple):
+    """A compile on the training thread. TensorFlow gives no duration, so there start is end."""
+
+    start: float
+    end: float
+    name: str
+    source: Source | None = None
+    is_repeat: bool = False
+
+
+class Collection(NamedTuple):
+    """A garbage collection. It is explicit if code called gc.collect()."""
+
+    start: float
+    end: float
+    is_explicit: bool = False
+
+
+class Sample(NamedTuple):
+    """The training thread was at `place` at `end`. The previous look at it was at `start`."""
+
+    start: float
+    end: float
+    place: Place
+    # Only for a step that is overdue: its stack, and whether there are signs of progress.
+    stack: str = ""
+    is_working: bool = False
+    # Only during a recording: what other threads were doing while this one waited for input.
+    others: tuple[Place, ...] = ()
+
+
+Event = Step | Pause | Compile | Collection | Sample
+
+
+class Reader:
+    """Gets each event that is logged during its life, once."""
+
+    def __init__(self, log: "EventLog") -> None:
+        self._log = log
+        self.unread: deque[Event] = deque(maxlen=MOST_EVENTS)
+
+    def take(self) -> list[Event]:
+        self._log.flush()
+        return [self.unread.popleft() for _ in range(len(self.unread))]
+
+
+class EventLog:
+    """Any thread adds to it without a lock. Past MOST_EVENTS unread ones, the oldest are lost."""
+
+    def __init__(self) -> None:
+        self._new: deque[Event] = deque(maxlen=MOST_EVENTS)
+        self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self.add = self._new.append
+        # For a probe that cannot run Python where it observes, and adds its events afterwards.
+        self.before_flush: Callable[[], None] = lambda: None
+
+    def reader(self) -> Reader:
+        self.flush()
+        with self._lock:
+            self._readers.add(reader := Reader(self))
+        return reader
+
+    def flush(self) -> None:
+        with self._lock:
+            self.before_flush()
+            events = [self._new.popleft() for _ in range(len(self._new))]
+            for reader in self._readers:
+                reader.unread.extend(events)

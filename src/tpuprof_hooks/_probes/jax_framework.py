@@ -1,0 +1,191 @@
+"""JAX as a Framework, and its cluster. No other module uses JAX's private names."""
+
+import contextlib
+import functools
+import importlib
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from tpuprof_hooks._model.observations import FENCE_NAME, DeviceInfo
+from tpuprof_hooks._probes.framework import MOVED, Action, Levels, ProfilerEntry
+from tpuprof_hooks._util.changes import Change, Kind
+from tpuprof_hooks._util.signals import suppress_failure, wait_until
+
+NAME = "jax"
+
+_STAGE_GAP_S = 0.05
+_JIT_NAME = re.compile(r"p?(?:jit|map)(?:\((.*)\)|_(.*))")
+# An array's traceback keeps the innermost frames only.
+_DEEPEST_TRACEBACK = 512
+
+
+def _module(name: str = "jax") -> Any:
+    return sys.modules.get(name) or importlib.import_module(name)
+
+
+def is_initialised() -> bool:
+    """If we started the backend, the job's jax.distributed.initialize() would raise."""
+    # Another thread may be in the middle of importing it.
+    if not hasattr(sys.modules.get("jax"), "live_arrays"):
+        return False
+    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", True))
+
+
+def local_devices() -> tuple[DeviceInfo, ...]:
+    found = []
+    for device in _module().local_devices() if is_initialised() else ():
+        stats: dict[str, int] = {}
+        with suppress_failure():
+            stats = device.memory_stats() or {}
+        peak, used = stats.get("peak_bytes_in_use"), stats.get("bytes_in_use")
+        found.append(DeviceInfo(device.platform, device.device_kind, peak, used))
+    return tuple(found)
+
+
+def key_value_store() -> Any:
+    """The client of jax.distributed, or None."""
+    return sys.modules["jax._src.distributed"].global_state.client
+
+
+def rank_and_count() -> tuple[int, int] | None:
+    state = sys.modules["jax._src.distributed"].global_state
+    # The numbers outlast jax.distributed.shutdown().
+    if state.client is not None or (state.num_processes or 1) > 1:
+        return state.process_id, state.num_processes
+    # A TPU pod knows its processes without jax.distributed.
+    bridge = sys.modules["jax._src.xla_bridge"]
+    if bridge._backends and (backend := bridge._default_backend).platform == "tpu":
+        return backend.process_index(), 1 + max(d.process_index for d in backend.devices())
+    return None
+
+
+def listen_for_compiles(listener: Callable[[str, float], None]) -> Action:
+    stage = threading.local()
+
+    def on_event(event: str, duration_secs: float, **details: Any) -> None:
+        """Tracing, lowering and compiling are reported in turn. Together they are one compile."""
+        if not event.startswith("/jax/core/compile/"):
+            return
+        now = time.monotonic()
+        start, before = now - duration_secs, getattr(stage, "last", None)
+        if before and before[0] != event and 0 <= start - before[2] < _STAGE_GAP_S:
+            start = before[1]
+        stage.last = (event, start, now)
+        if event.endswith("backend_compile_duration"):
+            stage.last = None
+            name = str(details.get("fun_name", "a function"))
+            match = _JIT_NAME.fullmatch(name)
+            listener((match[1] or match[2]) if match else name, now - start)
+
+    def undo() -> None:
+        remove = getattr(monitoring, "unregister_event_duration_listener", None)
+        old = "_unregister_event_duration_listener_by_callback"
+        (remove or getattr(_module("jax._src.monitoring"), old))(on_event)
+
+    monitoring = _module("jax.monitoring")
+    monitoring.register_event_duration_secs_listener(on_event)
+    return undo
+
+
+def is_recording() -> bool:
+    with contextlib.suppress(*MOVED):
+        state = _module("jax._src.profiler")._profile_state
+        if (state.session if hasattr(state, "session") else state.profile_session) is not None:
+            return True
+    return bool(getattr(_module().profiler.TraceAnnotation, "is_enabled", bool)())
+
+
+def _options(levels: Levels) -> Any:
+    options = _module().profiler.ProfileOptions()
+    options.host_tracer_level, options.python_tracer_level = levels.host, levels.python
+    if hasattr(options, "device_tracer_level"):  # Up to jax 0.12 it does not.
+        options.device_tracer_level = levels.device
+    return options
+
+
+def start_private(levels: Levels, folder: Path) -> Action:
+    """It stops several times faster than the public one, because it writes no trace.json.gz."""
+    session_class = _module("jaxlib._profiler").ProfilerSession
+    stop = functools.partial(session_class.stop, session_class(_options(levels)))
+    return lambda: (folder / "jax.xplane.pb").write_bytes(stop())
+
+
+def start_public(levels: Levels, folder: Path) -> Action:
+    profiler = _module().profiler
+    profiler.start_trace(str(folder), profiler_options=_options(levels))
+    return lambda: profiler.stop_trace()
+
+
+def profiler_entries() -> list[ProfilerEntry]:
+    def pgle_records(runner: Any = None, *_: object, **__: object) -> bool:
+        """With jax_enable_pgle, JAX itself profiles each function's first runs."""
+        return bool(runner and runner.is_enabled() and not runner.is_fdo_consumed())
+
+    entries = [ProfilerEntry(_module().profiler, name) for name in ("start_trace", "trace")]
+    with contextlib.suppress(*MOVED):
+        if (state := _module("jax._src.profiler")._profile_state).lock:
+            entries = [ProfilerEntry(state, "lock")]
+    with contextlib.suppress(*MOVED):
+        if (pgle := _module("jax._src.profiler").PGLEProfiler).trace:
+            entries.append(ProfilerEntry(pgle, "trace", pgle_records))
+    return entries
+
+
+def annotate(name: str, **stats: int) -> Any:
+    return _module().profiler.TraceAnnotation(name, **stats).__enter__()
+
+
+def fence(go_on: Callable[[], bool], thread_root: CodeType | None) -> bool:
+    """It polls, so a hung device cannot hang us."""
+
+    def finishes(array: Any) -> bool:
+        return wait_until(lambda: not is_pending(array) or not go_on()) and not is_pending(array)
+
+    own, others = pending_arrays(thread_root)
+    if not all(map(finishes, own)):
+        return False
+    # Live arrays cover sharded work. One more tiny program covers results that nobody kept,
+    # but it would also wait for the programs of other threads.
+    with suppress_failure():
+        return bool(others) or not is_initialised() or finishes(_tiny_program()())
+    return True
+
+
+def pending_arrays(thread_root: CodeType | None) -> tuple[list[Any], list[Any]]:
+    """The results still being computed: for the thread with that outermost code, and for others."""
+    own: list[Any] = []
+    others: list[Any] = []
+    for array in filter(is_pending, _module().live_arrays() if is_initialised() else ()):
+        made_in = []
+        with suppress_failure():  # Tracebacks can be switched off.
+            made_in = array.traceback.raw_frames()[0]
+        is_known = thread_root and 0 < len(made_in) < _DEEPEST_TRACEBACK
+        (others if is_known and thread_root not in made_in else own).append(array)
+    return own, others
+
+
+def is_pending(array: Any) -> bool:
+    with suppress_failure():  # It was donated meanwhile, or is the result of work that failed.
+        return not array.is_deleted() and not array.is_ready()
+    return False
+
+
+@functools.cache
+def _tiny_program() -> Callable[[], Any]:
+    """Compiled ahead of time for one local device: no collective, and no later compile."""
+    jax = _module()
+
+    def identity(value: Any) -> Any:
+        return value
+
+    identity.__name__ = FENCE_NAME
+    value = jax.device_put(False, jax.local_devices()[0])
+    program = functools.partial(jax.jit(identity).lower(value).compile(), value)
+    Change(Kind.FENCE_PROGRAM, _tiny_program.cache_clear)
+    return program

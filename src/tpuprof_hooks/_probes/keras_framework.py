@@ -1,0 +1,43 @@
+"""Reads a Keras model and its `fit`. No other module uses Keras's private names."""
+
+from types import FrameType
+from typing import Any
+
+from tpuprof_hooks._model.observations import Hints
+from tpuprof_hooks._probes.stacks import StackReader
+from tpuprof_hooks._util.signals import suppress_failure
+
+
+def iterations(model: Any) -> int | None:
+    """How many batches the optimizer has seen. Reading it waits for the device."""
+    with suppress_failure():
+        # On JAX the variables are detached during an epoch, unless a callback asks for them.
+        if sync := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):
+            sync()
+        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        # With gradient accumulation, the public count is of updates.
+        raw = getattr(optimizer, "_iterations", None)
+        return int((optimizer.iterations if raw is None else raw).numpy())
+    return None
+
+
+def batches_trained(model: Any) -> int | None:
+    """tf_keras's optimizer may also count the step whose batch never came; its model does not."""
+    with suppress_failure():
+        return int(model._train_counter.numpy())
+    return iterations(model)
+
+
+def user_code(stacks: StackReader, fit: FrameType) -> Hints:
+    """The user's loader and batch-end hook, which may never be on the training thread's stack."""
+    data, callbacks = fit.f_locals.get("x"), fit.f_locals.get("callbacks")
+    loader = stacks.source_of(getattr(type(data), "__getitem__", None)) or stacks.source_of(data)
+    hooks = (
+        (hook, type(callback).__name__)
+        for callback in getattr(callbacks, "callbacks", ())
+        for hook in (callback.on_train_batch_end, callback.on_batch_end)
+        if not (getattr(callback, "async_safe", False) or getattr(hook, "_is_default", False))
+    )
+    # Keras adds the progress bar after it has decided whether to wait.
+    hook, name = next((found for found in hooks if found[1] != "ProgbarLogger"), (None, None))
+    return Hints(loader, stacks.source_of(hook), name)

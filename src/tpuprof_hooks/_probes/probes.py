@@ -1,0 +1,37 @@
+"""One run's probes, and the log that they share."""
+
+import contextlib
+from types import FrameType
+
+from tpuprof_hooks._model.events import EventLog
+from tpuprof_hooks._model.observations import Hints
+from tpuprof_hooks._probes.compiles import CompileProbe
+from tpuprof_hooks._probes.garbage import GarbageProbe
+from tpuprof_hooks._probes.sampler import Sampler
+from tpuprof_hooks._probes.stacks import StackReader
+from tpuprof_hooks._probes.steps import StepProbe
+from tpuprof_hooks._util.console import Console
+
+
+class Probes:
+    def __init__(
+        self, caller: FrameType, framework: str | None, console: Console, undo: contextlib.ExitStack
+    ) -> None:
+        """Start on the training thread. `framework` is given if the front door knows it."""
+        self.framework = framework
+        self.user_code = Hints()
+        self.log = EventLog()
+        self.stacks = StackReader(caller)
+        self.steps = StepProbe(self.log)
+        self.garbage = GarbageProbe(self.log)
+        undo.enter_context(self.garbage.start())
+        self.compiles = CompileProbe(self.log, self.stacks)
+        undo.callback(self.compiles.stop)
+        self.sampler = Sampler(self.log, self.steps, self.stacks, console)
+        undo.callback(self.sampler.stop)
+        self.follow_loop(caller)
+
+    def follow_loop(self, frame: FrameType) -> None:
+        """Steps will come from this thread, and from the loop that `frame` belongs to."""
+        self.stacks.set_loop(frame)
+        self.compiles.listen()

@@ -1,0 +1,117 @@
+"""TensorFlow as a Framework. No other module uses TensorFlow's private names."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from tpuprof_hooks._model.observations import DeviceInfo
+from tpuprof_hooks._probes.framework import MOVED, Action, Levels, ProfilerEntry
+from tpuprof_hooks._util.signals import suppress_failure, wait_until
+from tpuprof_hooks._util.threads import start_thread
+
+NAME = "tensorflow"
+
+
+def _tf() -> Any:
+    return sys.modules["tensorflow"]
+
+
+def _private(name: str = "profiler.profiler_v2") -> Any:
+    return importlib.import_module(f"tensorflow.python.{name}")
+
+
+def is_initialised() -> bool:
+    """If we started it, the job could no longer configure its devices."""
+    if not sys.modules.get("tensorflow"):
+        return False
+    try:
+        context = sys.modules["tensorflow.python.eager.context"].context_safe()
+        return context is not None and bool(context._initialized)
+    except (KeyError, *MOVED):
+        return True
+
+
+def local_devices() -> tuple[DeviceInfo, ...]:
+    if not is_initialised():
+        return ()
+    config, found = _tf().config, []
+    for platform in ("GPU", "TPU"):
+        for index, _ in enumerate(config.get_visible_devices(platform)):
+            memory = {}
+            with suppress_failure():
+                memory = config.experimental.get_memory_info(f"{platform}:{index}")
+            peak, used = memory.get("peak"), memory.get("current")
+            found.append(DeviceInfo(platform.lower(), None, peak, used))
+    return tuple(found) or (DeviceInfo("cpu", "cpu"),)
+
+
+def listen_for_compiles(listener: Callable[[str, float], None]) -> Action:
+    def on_trace(function: Any) -> None:
+        with suppress_failure():
+            if not (name := str(function.graph.name)).startswith("Dataset_"):
+                listener(name, 0.0)  # TensorFlow does not say how long tracing took.
+
+    callbacks = _private("eager.polymorphic_function.transform").CONCRETE_FUNCTION_CALLBACKS
+    callbacks.append(on_trace)
+    return lambda: callbacks.remove(on_trace)
+
+
+def is_recording() -> bool:
+    with contextlib.suppress(*MOVED):
+        return _private()._profiler is not None or bool(_private("profiler.trace").enabled())
+    return False
+
+
+def _options(levels: Levels) -> Any:
+    return _tf().profiler.experimental.ProfilerOptions(levels.host, levels.python, levels.device)
+
+
+def start_private(levels: Levels, folder: Path) -> Action:
+    """With a session of our own, nobody's public stop() can end ours, nor ours theirs."""
+    # TensorFlow 2.22 logs a line for each option that it is given, and then ignores it.
+    usual = _tf().profiler.experimental.ProfilerOptions()._asdict()
+    if [device.platform for device in local_devices()] == ["cpu"]:
+        usual["device_tracer_level"] = levels.device
+    changed = {k: value for k, value in _options(levels)._asdict().items() if value != usual[k]}
+    session = _private()._pywrap_profiler.ProfilerSession()
+    stop: Action = session.export_to_tb
+    session.start(str(folder), changed)
+    return stop
+
+
+def start_public(levels: Levels, folder: Path) -> Action:
+    profiler = _tf().profiler.experimental
+    profiler.start(str(folder), _options(levels))
+    return lambda: profiler.stop()
+
+
+def profiler_entries() -> list[ProfilerEntry]:
+    with contextlib.suppress(*MOVED):
+        if _private()._profiler_lock:
+            return [ProfilerEntry(_private(), "_profiler_lock")]
+    return [ProfilerEntry(_tf().profiler.experimental, name) for name in ("start", "Profile")]
+
+
+def annotate(name: str, **stats: int) -> Any:
+    return _tf().profiler.experimental.Trace(name, **stats)
+
+
+def fence(go_on: Callable[[], bool], thread_root: CodeType | None) -> bool:
+    """TensorFlow can wait only for all threads' work, and without a limit. So a thread does it."""
+    if all(device.platform == "cpu" for device in local_devices()):
+        return True  # On a CPU, a call's work is done when it returns.
+    outcome = []
+
+    def wait() -> None:
+        with suppress_failure():
+            _tf().test.experimental.sync_devices()
+            outcome.append(True)
+        outcome.append(False)
+
+    start_thread("fence", wait)
+    wait_until(lambda: outcome or not go_on())
+    return any(outcome)
