@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from tpuprof_hooks._analysis.findings import compiles, device, host, loader
-from tpuprof_hooks._analysis.findings.judge import Judge
+from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._analysis.timeline import Timeline
 from tpuprof_hooks.summary import Finding, Op, Total
 
@@ -21,8 +21,8 @@ _RULES = (
 def diagnose(timeline: Timeline, ops: Sequence[Op], scopes: Sequence[Total]) -> tuple[Finding, ...]:
     findings = [*device.incomplete_capture(timeline.profile), *device.dominant_op(ops, scopes)]
     if timeline.starved is not None:
-        judge = Judge(timeline)
-        findings.extend(finding for rule in _RULES for finding in rule(judge))
+        thresholds = Thresholds(timeline)
+        findings.extend(finding for rule in _RULES for finding in rule(thresholds))
     return by_cost(findings)
 
 

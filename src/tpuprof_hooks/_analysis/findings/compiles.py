@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpuprof_hooks._analysis.activity import Timed, covered
-from tpuprof_hooks._analysis.findings.judge import Judge
+from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._analysis.host import program_key
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks.summary import Finding
@@ -17,13 +17,13 @@ _NEW_FUNCTION_ADVICE = (
 )
 
 
-def recompilation(judge: Judge) -> Iterator[Finding]:
-    timeline = judge.timeline
+def recompilation(thresholds: Thresholds) -> Iterator[Finding]:
+    timeline = thresholds.timeline
     profile = timeline.profile
-    again = _compiled_again(judge)
+    again = _compiled_again(thresholds)
     if not again:
         return
-    lost = timeline.per_entry(timeline.exposed(covered(again) & judge.host.compile))
+    lost = timeline.per_entry(timeline.exposed(covered(again) & thresholds.host.compile))
     time_of: Counter[str] = Counter()
     for event in again:
         time_of[event.name or "a function"] += event.end - event.start
@@ -43,18 +43,18 @@ def recompilation(judge: Judge) -> Iterator[Finding]:
     change, same_shapes = _change(profile, program_key(name))
     what += f"; {change}" if change else ""
     advice = _NEW_FUNCTION_ADVICE if same_shapes else _ADVICE
-    yield judge.finding("recompilation", lost, what, advice, source, warning=judge.matters(lost))
+    yield thresholds.finding("recompilation", lost, what, advice, source, warning=thresholds.matters(lost))
 
 
-def _compiled_again(judge: Judge) -> list[Timed]:
-    timeline = judge.timeline
+def _compiled_again(thresholds: Thresholds) -> list[Timed]:
+    timeline = thresholds.timeline
     profile, steps = timeline.profile, timeline.steps
     seen = profile.observations
     warm_from = timeline.edges[0]
     if len(steps) and (not (seen and seen.steps) or steps.numbers[0] == seen.first_step):
         # A first step's outputs often differ from its inputs in type or placement, so that the
         # second compiles too.
-        cold = any(event.start < steps.host_edges[1] for event in judge.host.compiles)
+        cold = any(event.start < steps.host_edges[1] for event in thresholds.host.compiles)
         warm_from = steps.host_edges[min(1 + cold, len(steps))]
     versions = Counter(program_key(program.name) for program in profile.programs.values())
     calls = profile.host.calls
@@ -65,12 +65,12 @@ def _compiled_again(judge: Judge) -> list[Timed]:
         if index >= 0
     }
     again, compiled = [], set()
-    for event in sorted(judge.host.compiles, key=lambda event: event.start):
+    for event in sorted(thresholds.host.compiles, key=lambda event: event.start):
         key = program_key(event.name or "")
         known = event.repeated or key in compiled or versions[key] > 1
         known = known or first_return.get(key, event.end) <= event.start
         compiled.add(key)
-        paused = judge.host.paused.contains(np.array([event.start]))[0]
+        paused = thresholds.host.paused.contains(np.array([event.start]))[0]
         if known and warm_from <= event.start < timeline.edges[-1] and not paused and len(steps):
             again.append(event)
     return again

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tpuprof_hooks._analysis.findings.judge import Judge
+from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._model.observations import incomplete
 from tpuprof_hooks._util import units
@@ -14,10 +14,10 @@ _COLLECTIVE_SHARE = 0.20
 _DOMINANT_SHARE = 0.50
 
 
-def collective_bound(judge: Judge) -> Iterator[Finding]:
-    timeline = judge.timeline
+def collective_bound(thresholds: Thresholds) -> Iterator[Finding]:
+    timeline = thresholds.timeline
     lost = timeline.parts["collective_s"]
-    if judge.share(lost) < _COLLECTIVE_SHARE or not judge.matters(lost):
+    if thresholds.share(lost) < _COLLECTIVE_SHARE or not thresholds.matters(lost):
         return
     ops = timeline.profile.ops
     totals = sum(np.bincount(d.op, d.self_ps, len(ops)) for d in timeline.profile.devices)
@@ -28,7 +28,7 @@ def collective_bound(judge: Judge) -> Iterator[Finding]:
         "Summarize the whole folder to look for a straggler. "
         "If there is none, use a larger batch per device, or shard less."
     )
-    yield judge.finding("collective_bound", lost, what, advice, slowest.source)
+    yield thresholds.finding("collective_bound", lost, what, advice, slowest.source)
 
 
 def dominant_op(ops: Sequence[Op], scopes: Sequence[Total]) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpuprof_hooks._analysis.activity import covered
-from tpuprof_hooks._analysis.findings.judge import Judge
+from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._model.observations import Place
 from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import Finding
@@ -17,8 +17,8 @@ _GC_BURST_S = 0.005
 _LONG_COLLECTION_S = 0.5
 
 
-def host_sync(judge: Judge) -> Iterator[Finding]:
-    timeline, host = judge.timeline, judge.host
+def host_sync(thresholds: Thresholds) -> Iterator[Finding]:
+    timeline, host = thresholds.timeline, thresholds.host
     waits = (host.sync - host.paused).seconds_between(timeline.steps.host_edges)
     blocked = waits >= np.maximum(0.1 * timeline.per_entry(timeline.busy), 1e-4)
     if blocked.sum() < max(2, len(waits) / 2):
@@ -37,34 +37,34 @@ def host_sync(judge: Judge) -> Iterator[Finding]:
             f"Keras fetches the logs after every batch because {callback} has a batch-end hook. "
             "If that hook leaves the model alone, set async_safe = True on the callback."
         )
-    waited = units.duration(float(waits.sum()) / judge.step_count)
+    waited = units.duration(float(waits.sum()) / thresholds.step_count)
     what = f"lost because the loop blocks on a device value{f' in {source}' if source else ''}"
     what += f" for {waited} per step, so host and device take turns"
-    yield judge.finding("host_sync", lost, what, advice, source, warning=judge.matters(lost))
+    yield thresholds.finding("host_sync", lost, what, advice, source, warning=thresholds.matters(lost))
 
 
-def host_stall(judge: Judge) -> Iterator[Finding]:
-    host = judge.host
-    if not len(judge.timeline.steps):
+def host_stall(thresholds: Thresholds) -> Iterator[Finding]:
+    host = thresholds.host
+    if not len(thresholds.timeline.steps):
         return  # Without steps there is no loop to hold up.
     advice = "Do it less often, or move it to a background thread."
-    for place, time in host.by_function(judge.timeline.exposed(host.user)):
-        if judge.matters(lost := judge.lost(time)):
+    for place, time in host.by_function(thresholds.timeline.exposed(host.user)):
+        if thresholds.matters(lost := thresholds.lost(time)):
             what = f"in {place.source or place.callee or 'host code'}"
             if place.source and place.callee:
                 what += f", which calls {place.callee},"
             what += " while the device had nothing to do"
-            yield judge.finding("host_stall", lost, what, advice, place.source)
-    if not host.sampled and judge.matters(lost := judge.lost(host.unknown), share=0.25):
+            yield thresholds.finding("host_stall", lost, what, advice, place.source)
+    if not host.sampled and thresholds.matters(lost := thresholds.lost(host.unknown), share=0.25):
         what = "in host code that this capture does not show, while the device had nothing to do"
         advice = "It may be a loader or a checkpoint. Capture with tpuprof_hooks to see the line."
-        yield judge.finding("host_stall", lost, what, advice)
+        yield thresholds.finding("host_stall", lost, what, advice)
 
 
-def gc_pause(judge: Judge) -> Iterator[Finding]:
-    timeline, host = judge.timeline, judge.host
+def gc_pause(thresholds: Thresholds) -> Iterator[Finding]:
+    timeline, host = thresholds.timeline, thresholds.host
     lost = timeline.per_entry(timeline.exposed(host.gc))
-    if not judge.matters(lost, burst_s=_GC_BURST_S):
+    if not thresholds.matters(lost, burst_s=_GC_BURST_S):
         return
     longest = max(host.collections, key=lambda event: event.end - event.start)
     # Any program has a full collection now and then. One that falls in the window says
@@ -74,7 +74,7 @@ def gc_pause(judge: Judge) -> Iterator[Finding]:
     warning = (
         longest.repeated
         or alone.seconds >= _LONG_COLLECTION_S
-        or judge.matters(others, share=0.05, burst_s=_GC_BURST_S)
+        or thresholds.matters(others, share=0.05, burst_s=_GC_BURST_S)
     )
     long = (longest.end - longest.start) // 4
     source = host.collector([c for c in host.collections if c.end - c.start >= long])
@@ -85,22 +85,22 @@ def gc_pause(judge: Judge) -> Iterator[Finding]:
     else:
         what += f", set off by allocations in {source}" if source else ""
         advice = "Call gc.freeze() after set-up, or make fewer objects per step."
-    yield judge.finding("gc_pause", lost, what, advice, source, warning=warning)
+    yield thresholds.finding("gc_pause", lost, what, advice, source, warning=warning)
 
 
-def dispatch_bound(judge: Judge) -> Iterator[Finding]:
-    timeline, host = judge.timeline, judge.host
+def dispatch_bound(thresholds: Thresholds) -> Iterator[Finding]:
+    timeline, host = thresholds.timeline, thresholds.host
     calls = host.call_counts(timeline.profile.host.calls.start, timeline.steps.host_edges)
     usual = int(np.median(calls))
     # Launching the ops of an eager call is part of its cost, so queued time counts here.
     time = host.dispatch - timeline.busy
     lost = timeline.per_entry(time)
     healthy = float(lost.sum() + timeline.per_entry(timeline.busy - host.paused).sum())
-    if usual < _MANY_CALLS or lost.sum() < _DISPATCH_SHARE * healthy or judge.share(lost) < 0.05:
+    if usual < _MANY_CALLS or lost.sum() < _DISPATCH_SHARE * healthy or thresholds.share(lost) < 0.05:
         return
     source = host.source_in(time)
     what = f"dispatching {usual:,} small calls one by one"
     what += f", most of all in {source}" if source else ""
     advice = "Put the whole step under jax.jit or tf.function; in Keras, turn run_eagerly off."
     warning = bool(len(timeline.steps))
-    yield judge.finding("dispatch_bound", lost, what, advice, source, warning=warning)
+    yield thresholds.finding("dispatch_bound", lost, what, advice, source, warning=warning)

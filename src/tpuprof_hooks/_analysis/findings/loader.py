@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tpuprof_hooks._analysis.findings.judge import Judge
+from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._analysis.intervals import Intervals
 from tpuprof_hooks._analysis.timeline import Timeline
 from tpuprof_hooks.summary import Finding, Source
@@ -19,21 +19,21 @@ _STAGE_ADVICE = {
 _ANY_STAGE_ADVICE = "Run that stage in parallel or cache() it, and end with prefetch()."
 
 
-def input_bound(judge: Judge) -> Iterator[Finding]:
-    lost = judge.lost(judge.host.input)
-    if not judge.matters(lost):
+def input_bound(thresholds: Thresholds) -> Iterator[Finding]:
+    lost = thresholds.lost(thresholds.host.input)
+    if not thresholds.matters(lost):
         return
-    waits = judge.timeline.exposed(judge.host.input)
-    source, is_loader = loader_source(judge.timeline, waits)
+    waits = thresholds.timeline.exposed(thresholds.host.input)
+    source, is_loader = loader_source(thresholds.timeline, waits)
     what = f"waiting for {source}" if is_loader else "waiting for data"
     advice = _ADVICE
-    if stage := _slow_stage(judge, waits):
+    if stage := _slow_stage(thresholds, waits):
         what += f" in the tf.data stage {stage}"
         kind = stage.removeprefix("Iterator::").rstrip("0123456789").removesuffix("V")
         advice = _STAGE_ADVICE.get(kind, _ANY_STAGE_ADVICE)
     if source and not is_loader:
         what += f" at {source}"
-    yield judge.finding("input_bound", lost, what, advice, source)
+    yield thresholds.finding("input_bound", lost, what, advice, source)
 
 
 def loader_source(timeline: Timeline, waits: Intervals) -> tuple[Source | None, bool]:
@@ -49,10 +49,10 @@ def loader_source(timeline: Timeline, waits: Intervals) -> tuple[Source | None, 
     return (places[0].source if places else None), False
 
 
-def _slow_stage(judge: Judge, waits: Intervals) -> str | None:
+def _slow_stage(thresholds: Thresholds, waits: Intervals) -> str | None:
     """The stage that was at work during the waits while none of its inputs was."""
-    stages = judge.timeline.profile.host.dataset_stages()
-    seen = judge.timeline.profile.observations
+    stages = thresholds.timeline.profile.host.dataset_stages()
+    seen = thresholds.timeline.profile.observations
     if seen and seen.hints.loader and any(path.endswith("Generator") for path in stages):
         return None  # Keras built this pipeline around a loader written in Python.
     inputs: dict[str, list[Intervals]] = {}

@@ -17,7 +17,7 @@ _BURST_S = 0.015
 _ALL_BURSTS_S = 0.045
 
 
-class Judge:
+class Thresholds:
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
         self.host = host = timeline.host
