@@ -21,6 +21,8 @@ _TRUE = ("1", "true", "yes", "on", "y", "t")
 _FALSE = ("0", "false", "no", "off", "n", "f")
 _NUMBER = r"-?\d[\d_]*"
 _TO = r"\s*(?:-|:|\.\.|to|\u2013|\u2014)\s*"
+# A number that may be written with thousands separators: 1,000 or 1 000 or 1.000 or 1'000.
+_GROUPED = re.compile(r"(?<![\d_])[1-9]\d{0,2}(?:[,.'\u2019\s]\d{3})+(?![\d_])")
 _STEPS_FORMS = "give a step, a pair such as (100, 110), or a list of pairs"
 _ADDRESS = re.compile(r"(?:grpc://)?(?:(\[[0-9A-Fa-f:.%\w]+\]|[\w.-]*):)?(\d{1,9})")
 
@@ -87,6 +89,11 @@ def items(value: Any) -> list[Any]:
 def windows(value: Any) -> tuple[Window, ...]:
     """Sorted, with overlapping windows joined."""
     if isinstance(value, str):
+        if _has_thousands_separators(value):
+            raise ValueError(
+                "this is ambiguous, because it seems to have thousands separators. "
+                "Write numbers without them, as in '1000-1010', and put ';' between windows"
+            )
         pairs = _pairs_in_text(value)
     elif isinstance(value, range):
         if value.step != 1 or not value:
@@ -123,6 +130,27 @@ def _pairs_in_text(text: str) -> list[list[Any]]:
         elif spans:
             pairs.append(spans)
     return pairs
+
+
+def _has_thousands_separators(text: str) -> bool:
+    """Tell "1,000" and "1,100-1,200" from "100,110" and "5,100-110", which list steps."""
+    grouped = _GROUPED.findall(text)
+    if any(re.search(r"\D0", number) for number in grouped):
+        return True  # Nobody writes a step as 000 or 050.
+    ungrouped = _valid_windows(_GROUPED.sub(lambda number: re.sub(r"\D", "", number[0]), text))
+    if not grouped or all(window.first == window.last for window in ungrouped):
+        return False
+    # Where both readings are valid, only a range of two six-digit numbers is in doubt.
+    return not _valid_windows(text) or bool(
+        re.search(rf"\d{{3}},\d{{3}}{_TO}\d{{3}},\d{{3}}", text)
+    )
+
+
+def _valid_windows(text: str) -> list[Window]:
+    try:
+        return [_window(pair) for pair in _pairs_in_text(text)]
+    except ValueError:
+        return []
 
 
 def _window(pair: list[Any]) -> Window:
