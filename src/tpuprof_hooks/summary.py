@@ -30,7 +30,7 @@ STEP_PARTS = {
     "collective_s": "collectives",
     "input_wait_s": "input wait",
     "compile_s": "compile",
-    "paused_s": "between epochs",
+    "paused_s": "non-training",
     "host_s": "other host",
 }
 

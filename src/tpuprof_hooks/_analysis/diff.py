@@ -2,37 +2,21 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import replace
 
+from tpuprof_hooks._model.comparison import Change, Diff, hosts_of
 from tpuprof_hooks.errors import CaptureError
-from tpuprof_hooks.summary import FORMAT_VERSION, STEP_PARTS, Finding, Summary
+from tpuprof_hooks.summary import FORMAT_VERSION, STEP_PARTS, Finding, JobSummary, Summary
+
+# A name, a scope and a program.
+_Key = tuple[str, str | None, str]
+# Seconds per step, or None for a capture without ops.
+_Times = dict[_Key, float] | None
 
 
-@dataclass(frozen=True)
-class Change:
-    """Seconds per step. A side that was not measured is None, and then so is the change."""
-
-    name: str
-    before_s: float | None
-    after_s: float | None
-    change_s: float | None
-    scope: str | None = None
-
-
-@dataclass(frozen=True)
-class Diff:
-    format_version: int
-    step_time_s: Change
-    change_percent: float
-    # Each of these by the size of its change.
-    parts: tuple[Change, ...]
-    scopes: tuple[Change, ...]
-    ops: tuple[Change, ...]
-    new_findings: tuple[Finding, ...]
-    gone_findings: tuple[Finding, ...]
-
-
-def diff(before: Summary, after: Summary) -> Diff:
+def diff(first: Summary | JobSummary, second: Summary | JobSummary) -> Diff:
+    """The hosts of a synchronous job have one step time, so its first host stands for all."""
+    before, after = hosts_of(first)[0], hosts_of(second)[0]
     old, new = _step_s(before, "first"), _step_s(after, "second")
     parts = [
         _change(part, before.mean_part_s(part), after.mean_part_s(part)) for part in STEP_PARTS
@@ -46,6 +30,7 @@ def diff(before: Summary, after: Summary) -> Diff:
         _changes(_ops(before), _ops(after)),
         _only_in(after, before),
         _only_in(before, after),
+        _incomplete(first, "first") + _incomplete(second, "second"),
     )
 
 
@@ -53,10 +38,6 @@ def _step_s(summary: Summary, side: str) -> float:
     if summary.steps and summary.step_time_s and summary.step_time_s.mean > 0:
         return summary.step_time_s.mean
     raise CaptureError(f"the {side} capture has no steps, so there is no step time to compare")
-
-
-_Key = tuple[str, str | None, str]
-_Times = dict[_Key, float] | None
 
 
 def _change(name: str, old: float | None, new: float | None, scope: str | None = None) -> Change:
@@ -68,17 +49,17 @@ def _by_size(changes: list[Change]) -> tuple[Change, ...]:
 
 
 def _changes(old: _Times, new: _Times) -> tuple[Change, ...]:
-    """An op that a capture with ops does not have took no time there."""
+    """An op that is missing took no time, unless that capture recorded no ops at all."""
 
     def seconds(times: _Times, key: _Key) -> float | None:
         return None if times is None else times.get(key, 0.0)
 
-    keys = {**(old or {}), **(new or {})}
+    keys = (old or {}) | (new or {})
     return _by_size([_change(key[0], seconds(old, key), seconds(new, key), key[1]) for key in keys])
 
 
 def _per_step(summary: Summary) -> float:
-    """What turns a capture's op time into a step's. A capture can hold more than its steps."""
+    """The factor from a capture's op time to one step's. Ops may also lie outside the steps."""
     in_steps = sum(
         s.duration_s if s.device_s is None else s.device_s + (s.collective_s or 0)
         for s in summary.steps
@@ -105,3 +86,10 @@ def _scopes(summary: Summary) -> _Times:
 def _only_in(summary: Summary, other: Summary) -> tuple[Finding, ...]:
     kinds = {finding.kind for finding in other.findings if finding.severity == "warning"}
     return tuple(f for f in summary.findings if f.severity == "warning" and f.kind not in kinds)
+
+
+def _incomplete(report: Summary | JobSummary, side: str) -> tuple[Finding, ...]:
+    findings = (f for part in (report, *hosts_of(report)) for f in part.findings)
+    distinct = {f.message: f for f in findings if f.kind == "incomplete_capture"}
+    prefix = f"The {side} capture is incomplete. "
+    return tuple(replace(f, message=prefix + f.message) for f in distinct.values())

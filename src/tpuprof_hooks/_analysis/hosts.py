@@ -11,18 +11,19 @@ import numpy as np
 
 from tpuprof_hooks._analysis.findings import by_cost
 from tpuprof_hooks._analysis.intervals import Floats
+from tpuprof_hooks._model.comparison import host_name
 from tpuprof_hooks._model.observations import incomplete
 from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import STEP_PARTS, Finding, JobSummary, Summary
 
-# A straggler costs the others this share of their steps' time.
+# A straggler makes the others wait for more than this share of their steps' time.
 _SHARE = 0.15
-# It is late by this much in most steps, or else in bursts that add up to that much.
+# It must also be late by _STEADY_S in most steps, or in bursts that add up to _BURST_S.
 _STEADY_S = 0.002
 _BURST_S = 0.045
-# Fewer steps than this cannot show by themselves that a host is steadily late.
+# With fewer steps than this, a host is named only if its own findings show a cause.
 _FEWEST_STEADY_STEPS = 3
-# A cause explains at least this share of the wait.
+# A finding counts as the cause if it explains at least this share of the wait.
 _EXPLAINED = 1 / 3
 _MOST_NAMED = 3
 _MOST_RANKS = 1 << 20
@@ -31,7 +32,7 @@ _MISSING_ADVICE = "See that host's log. Findings here cover the other hosts only
 
 
 def compare(hosts: Sequence[Summary], problems: Sequence[str] = ()) -> JobSummary:
-    """`problems` are sentences about hosts that gave no summary."""
+    """Look for stragglers and missing ranks. `problems` are sentences about hosts that gave no summary."""
     ordered = sorted(hosts, key=lambda host: (host.rank is None, host.rank, host.host or ""))
     findings = [*_stragglers(ordered), *(incomplete(text, _MISSING_ADVICE) for text in problems)]
     if missing := missing_ranks(ordered):
@@ -41,7 +42,7 @@ def compare(hosts: Sequence[Summary], problems: Sequence[str] = ()) -> JobSummar
 
 
 def missing_ranks(hosts: Sequence[Summary]) -> list[int]:
-    """Where the launcher gave no count, only the gaps below the highest rank can be known."""
+    """The ranks without a capture. With no process count, only those below the highest rank."""
     counts = (host.process_count or (host.rank or 0) for host in hosts)
     count = min(max(counts, default=0), _MOST_RANKS)
     wanted = next((host.ranks for host in hosts if host.ranks is not None), None)
@@ -49,20 +50,12 @@ def missing_ranks(hosts: Sequence[Summary]) -> list[int]:
     return sorted(set(expected) - {host.rank for host in hosts})
 
 
-def host_name(host: Summary) -> str:
-    return (
-        f"rank {host.rank}"
-        if (host.process_count or 2) > 1 and host.rank is not None
-        else str(host.host)
-    )
-
-
 def _stragglers(everyone: list[Summary]) -> Iterator[Finding]:
     hosts = [host for host in everyone if host.mean_part_s("collective_s") is not None]
-    if hosts and len(hosts) < len(everyone):
-        blind = [host for host in everyone if host.mean_part_s("collective_s") is None]
-        more = f" and {len(blind) - 1} more" if len(blind) > 1 else ""
-        message = f"Not compared, for lack of steps or ops: {host_name(blind[0])}{more}."
+    left_out = [host for host in everyone if host.mean_part_s("collective_s") is None]
+    if hosts and left_out:
+        more = f" and {len(left_out) - 1} more" if len(left_out) > 1 else ""
+        message = f"Not compared, for lack of steps or ops: {host_name(left_out[0])}{more}."
         yield Finding("incomplete_capture", "info", message, _MISSING_ADVICE)
     if len(hosts) < 2:
         return
@@ -101,14 +94,14 @@ def _stragglers(everyone: list[Summary]) -> Iterator[Finding]:
 
 
 def _quantile(table: Floats, share: float) -> Floats:
-    """Of each column, without its NaNs, and rounded up to one of its values."""
+    """The quantile of each column, ignoring NaNs, rounded up to a value in the column."""
     rows = np.ceil(share * ((~np.isnan(table)).sum(axis=0) - 1)).astype(int)
     values: Floats = np.sort(table, axis=0)[rows, np.arange(table.shape[1])]
     return values
 
 
 def _cause(host: Summary, others: list[Summary], late_s: float) -> Finding | None:
-    """The host's warning that best explains the wait. A fault that most hosts have does not."""
+    """The host's warning that best explains the wait, leaving out faults that most hosts have."""
 
     def lost_s(summary: Summary, kind: str) -> float:
         return sum(f.lost_time_s or 0 for f in summary.findings if f.kind == kind)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from tpuprof_hooks._util import units
 from tpuprof_hooks._util.storage import PROFILE_FOLDER
-from tpuprof_hooks.summary import Capture, Finding, Op, Summary
+from tpuprof_hooks.summary import Capture, Finding, Summary
 
 _MOST_FINDINGS = 4
 
 
-def idle_fraction(summary: Summary) -> float | None:
-    """During the steps, pauses aside; or without steps, during the capture."""
+def _idle_fraction(summary: Summary) -> float | None:
+    """The devices' idle share of the steps without their pauses, or else of the whole capture."""
     working = [summary.mean_part_s(part) for part in ("device_s", "collective_s")]
     if summary.step_time_s and None not in working:
         total = summary.step_time_s.mean - (summary.mean_part_s("paused_s") or 0)
@@ -37,18 +37,18 @@ def headline(summary: Summary) -> str:
             uneven = times.max > 2 * times.p50
             text += f" on average (median {units.duration(times.p50)})" if uneven else " each"
         if (paused := summary.mean_part_s("paused_s") or 0) > 0.05 * times.mean:
-            text += f", {units.duration(paused)} of it between epochs"
-    if (idle := idle_fraction(summary)) is not None:
+            text += f", {units.duration(paused)} of it outside training"
+    if (idle := _idle_fraction(summary)) is not None:
         devices = "device was" if len(summary.devices) == 1 else "devices were"
         text += f"; the {devices} idle {idle:.0%} of the time"
     return text
 
 
-def op_label(op: Op, longest: int = 60) -> str:
-    return op.name if len(op.name) <= longest else f"{op.name[: longest - 3]}..."
+def shortened(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
-def finding_line(finding: Finding) -> str:
+def _finding_line(finding: Finding) -> str:
     if finding.severity == "warning":
         return f"{finding.kind}  {finding.message} {finding.advice}"
     return f"{finding.kind} (info)  {finding.message}"
@@ -58,17 +58,22 @@ def brief(capture: Capture) -> list[str]:
     summary = capture.summary
     rank = f"rank {summary.rank}: " if summary.process_count != 1 else ""
     lines = [f"tpuprof: {rank}{headline(summary)}"]
-    lines += [f"  {finding_line(finding)}" for finding in summary.findings[:_MOST_FINDINGS]]
+    for index, finding in enumerate(summary.findings):
+        # An incomplete capture has no cost, so it sorts last, but it qualifies every figure.
+        if index < _MOST_FINDINGS or finding.kind == "incomplete_capture":
+            lines.append(f"  {_finding_line(finding)}")
     if total := sum(op.self_time_s for op in summary.ops):
-        shares = (f"{op_label(op, 32)} {op.self_time_s / total:.0%}" for op in summary.ops[:3])
+        shares = (
+            f"{shortened(op.name, 32)} {op.self_time_s / total:.0%}" for op in summary.ops[:3]
+        )
         lines.append(f"  top ops: {', '.join(shares)}")
-    path = _shortened(capture.path)
+    path = _relative(capture.path)
     logdir, found, _ = f"./{path}".rpartition("/{}/{}/".format(*PROFILE_FOLDER))
     view = f"   view it with: xprof --logdir {shlex.quote(logdir[2:] or '.')}" if found else ""
     return [*lines, f"  profile: {path}{view}"]
 
 
-def _shortened(path: Path | str) -> str:
+def _relative(path: Path | str) -> str:
     try:
         return os.fspath(path.relative_to(Path.cwd())) if isinstance(path, Path) else path
     except (ValueError, OSError):

@@ -1,4 +1,4 @@
-"""One page that needs no network and no script. Everything from a capture is escaped."""
+"""Draws a report as a page without scripts or links. All text from a capture is escaped."""
 
 import html
 import math
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from statistics import fmean
 
-from tpuprof_hooks._analysis.hosts import host_name
+from tpuprof_hooks._model.comparison import host_name
 from tpuprof_hooks._report import tables
 from tpuprof_hooks._report.tables import Table
 from tpuprof_hooks._util import units
@@ -29,7 +29,7 @@ def page(report: Summary | JobSummary) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
-        f"<title>tpuprof: {_escape(tables.verdict(report))}</title>\n"
+        f"<title>tpuprof: {_escape(tables.heading(report))}</title>\n"
         "<style>body { margin: 0 } "
         "@media (prefers-color-scheme: dark) { body { background: #161b24 } }</style>\n"
         f"<body>\n{fragment(report)}\n</body>\n</html>\n"
@@ -37,25 +37,23 @@ def page(report: Summary | JobSummary) -> str:
 
 
 def fragment(report: Summary | JobSummary) -> str:
-    """The report, with styles that reach nothing around it, as a notebook needs."""
-    first = report if isinstance(report, Summary) else report.hosts[0]
-    names = filter(None, (first.session_id, first.host if first is report else None))
-    verdict, found = tables.verdict(report), tables.findings(report)
+    """The report as one element whose styles affect nothing else, so a notebook can show it."""
+    heading = tables.heading(report)
     parts = [
-        f"<h1>{_escape(verdict[:1].upper() + verdict[1:])}</h1>",
-        f'<p class="soft">{_escape(" · ".join(names))}</p>',
+        f"<h1>{_escape(heading[:1].upper() + heading[1:])}</h1>",
+        f'<p class="soft">{_escape(tables.subheading(report, " · "))}</p>',
     ]
-    if first.steps and not any(finding.severity == "warning" for _, finding in found):
+    if tables.is_healthy(report):
         parts.append('<div class="finding good"><b>No warnings</b></div>')
-    parts += [_finding(label, finding) for label, finding in found]
+    parts += [_finding(label, finding) for label, finding in tables.findings(report)]
     if isinstance(report, JobSummary):
         bars = [(host_name(h), _mean_parts(h.steps)) for h in tables.shown_hosts(report) if h.steps]
         parts += [_chart("The mean step on each host", bars), _table(tables.hosts(report))]
-        parts.append(_ops(first, f" on {host_name(first)}"))
+        parts.append(_ops(report.hosts[0], f" on {host_name(report.hosts[0])}"))
     else:
         parts += [_chart("Where each step's time went", _step_bars(report.steps)), _ops(report)]
         parts.append(_table(tables.devices(report)))
-    css = resources.files("tpuprof_hooks._report").joinpath("page.css").read_text()
+    css = resources.files("tpuprof_hooks._report").joinpath("page.css").read_text(encoding="utf-8")
     return "\n".join([f'<div class="tpuprof">\n<style>\n{css}</style>', *parts, "</div>"])
 
 
@@ -80,7 +78,7 @@ def _mean_parts(steps: Sequence[Step]) -> dict[str, float]:
 
 
 def _step_bars(steps: Sequence[Step]) -> list[_Bar]:
-    """A bar for each step; in a long capture, for the mean of each few."""
+    """One bar for each step. In a long capture, each bar is the mean of several steps."""
     size = max(math.ceil(len(steps) / _MOST_BARS), 1)
     groups = [steps[first : first + size] for first in range(0, len(steps), size)]
     return [(units.numbered("step", [s.number for s in g], 1), _mean_parts(g)) for g in groups]

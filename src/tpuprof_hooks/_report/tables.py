@@ -1,17 +1,13 @@
 """The tables of a report, as plain text cells. The terminal and the page both draw these."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from tpuprof_hooks._analysis.diff import Change, Diff
-from tpuprof_hooks._analysis.hosts import host_name
+from tpuprof_hooks._model.comparison import Change, Diff, host_name, hosts_of
 from tpuprof_hooks._report.brief import headline
 from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import STEP_PARTS, Finding, JobSummary, Summary, Total
-
-if TYPE_CHECKING:
-    from tpuprof_hooks.client import Status
 
 UNKNOWN = "n/a"
 MOST_HOSTS = 32
@@ -25,7 +21,7 @@ class Table:
     rows: Sequence[Sequence[str]]
 
 
-def _time(seconds: float | None) -> str:
+def time_cell(seconds: float | None) -> str:
     return UNKNOWN if seconds is None else units.duration(seconds)
 
 
@@ -35,36 +31,47 @@ def _percent(share: float | None) -> str:
     return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
-def verdict(report: Summary | JobSummary) -> str:
+def heading(report: Summary | JobSummary) -> str:
+    """The headline of a capture. For several hosts, it is that of the median host."""
     if isinstance(report, Summary):
         return headline(report)
-    typical = sorted(
-        report.hosts, key=lambda host: host.step_time_s.mean if host.step_time_s else 0
-    )
-    steps = headline(typical[len(typical) // 2]).partition(";")[0]
+    by_pace = sorted(report.hosts, key=lambda h: h.step_time_s.mean if h.step_time_s else 0)
+    steps = headline(by_pace[len(by_pace) // 2]).partition(";")[0]
     return f"{units.counted(len(report.hosts), 'host')}; {steps}"
 
 
+def subheading(report: Summary | JobSummary, separator: str) -> str:
+    host = report.host if isinstance(report, Summary) else None
+    return separator.join(filter(None, (hosts_of(report)[0].session_id, host)))
+
+
+def is_healthy(report: Summary | JobSummary) -> bool:
+    has_warnings = any(finding.severity == "warning" for _, finding in findings(report))
+    return bool(hosts_of(report)[0].steps) and not has_warnings
+
+
 def findings(report: Summary | JobSummary) -> list[tuple[str, Finding]]:
-    """Each finding with a label. Hosts that share a warning are named together."""
+    """Each finding with a label. Hosts that share a warning or a gap are named together."""
     labelled: list[tuple[str, Finding]] = [(finding.kind, finding) for finding in report.findings]
-    if isinstance(report, JobSummary):
-        shared: dict[object, list[tuple[Summary, Finding]]] = {}
-        for host in report.hosts:
-            for finding in host.findings:
-                if finding.severity == "warning":
-                    shared.setdefault((finding.kind, finding.source), []).append((host, finding))
-        for members in shared.values():
-            host, worst = max(members, key=lambda member: member[1].lost_time_s or 0)
-            others = f" and {len(members) - 1} more" if len(members) > 1 else ""
-            labelled.append((f"{worst.kind} on {host_name(host)}{others}", worst))
+    shared: dict[object, list[tuple[Summary, Finding]]] = {}
+    for host in report.hosts if isinstance(report, JobSummary) else ():
+        for finding in host.findings:
+            if finding.kind == "incomplete_capture":
+                # Each reason is shown once, although its figures differ from host to host.
+                shared.setdefault(re.sub(r"\d+", "", finding.message), []).append((host, finding))
+            elif finding.severity == "warning":
+                shared.setdefault((finding.kind, finding.source), []).append((host, finding))
+    for members in shared.values():
+        host, worst = max(members, key=lambda member: member[1].lost_time_s or 0)
+        others = f" and {len(members) - 1} more" if len(members) > 1 else ""
+        labelled.append((f"{worst.kind} on {host_name(host)}{others}", worst))
     return labelled
 
 
 def step_parts(summary: Summary) -> Table:
     mean = summary.step_time_s.mean if summary.step_time_s else 0
     times = {label: summary.mean_part_s(part) for part, label in STEP_PARTS.items()}
-    rows = [[label, _time(s), _percent(s / mean)] for label, s in times.items() if s and mean]
+    rows = [[label, time_cell(s), _percent(s / mean)] for label, s in times.items() if s and mean]
     return Table("The mean step", ("part", "time>", "share>"), rows)
 
 
@@ -73,7 +80,7 @@ def devices(summary: Summary) -> Table:
         [
             device.name,
             device.kind or UNKNOWN,
-            _time(device.busy_s),
+            time_cell(device.busy_s),
             _percent(device.idle_fraction),
             _percent(device.flop_utilization),
             _percent(device.bandwidth_utilization),
@@ -90,7 +97,7 @@ def ops(summary: Summary, most: int) -> Table:
     rows = [
         [
             op.name[:200],
-            _time(op.self_time_s),
+            time_cell(op.self_time_s),
             _percent(op.self_time_s / total),
             f"{op.count:,}",
             op.scope or "",
@@ -106,7 +113,8 @@ def totals(summary: Summary, most: int) -> list[Table]:
 
     def table(title: str, column: str, items: Sequence[Total]) -> Table:
         rows = [
-            [i.name, _time(i.self_time_s), _percent(i.self_time_s / total)] for i in items[:most]
+            [i.name, time_cell(i.self_time_s), _percent(i.self_time_s / total)]
+            for i in items[:most]
         ]
         return Table(title, (column, "self time>", "share>"), rows)
 
@@ -117,7 +125,7 @@ def totals(summary: Summary, most: int) -> list[Table]:
 
 
 def shown_hosts(job: JobSummary) -> list[Summary]:
-    """All of a small job. Of a large one, those that wait least, and so hold the others up."""
+    """Every host of a small job; in a large job, the likely stragglers, which wait least."""
     if len(job.hosts) <= MOST_HOSTS:
         return list(job.hosts)
     return sorted(job.hosts, key=lambda host: host.mean_part_s("collective_s") or 0)[:MOST_HOSTS]
@@ -130,8 +138,8 @@ def hosts(job: JobSummary) -> Table:
         [
             UNKNOWN if host.rank is None else str(host.rank),
             host.host or UNKNOWN,
-            _time(host.step_time_s.mean if host.step_time_s else None),
-            *(_time(host.mean_part_s(part)) for part in parts),
+            time_cell(host.step_time_s.mean if host.step_time_s else None),
+            *(time_cell(host.mean_part_s(part)) for part in parts),
         ]
         for host in shown
     ]
@@ -141,30 +149,14 @@ def hosts(job: JobSummary) -> Table:
     return Table(title, ("rank>", "host", "step>", *(f"{p}>" for p in parts.values())), rows)
 
 
-def jobs(statuses: Sequence["Status"]) -> Table:
-    rows = [
-        [
-            job.address,
-            job.state,
-            UNKNOWN if job.step is None else str(job.step),
-            _time(job.step_time_s),
-            str(job.rank),
-            str(job.pid),
-            job.program,
-        ]
-        for job in statuses
-    ]
-    return Table("", ("address", "state", "step>", "step time>", "rank>", "pid>", "program"), rows)
-
-
 def changes(result: Diff, most: int) -> list[Table]:
     def table(title: str, column: str, items: Sequence[Change]) -> Table:
         rows = [
             [
                 STEP_PARTS.get(c.name, c.name)[:200] + (f" in {c.scope}" if c.scope else ""),
-                _time(c.before_s),
-                _time(c.after_s),
-                ("+" if (c.change_s or 0) > 0 else "") + _time(c.change_s),
+                time_cell(c.before_s),
+                time_cell(c.after_s),
+                ("+" if (c.change_s or 0) > 0 else "") + time_cell(c.change_s),
             ]
             for c in items
             if c.before_s or c.after_s

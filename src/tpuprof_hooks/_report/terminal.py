@@ -8,8 +8,9 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from tpuprof_hooks._analysis.diff import Diff
+from tpuprof_hooks._model.comparison import Diff
 from tpuprof_hooks._report import tables
+from tpuprof_hooks._report.brief import shortened
 from tpuprof_hooks._report.tables import Table
 from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import STEP_PARTS, Finding, JobSummary, Summary
@@ -28,13 +29,10 @@ def _console() -> Console:
 
 def print_summary(report: Summary | JobSummary) -> None:
     console = _console()
-    first = report if isinstance(report, Summary) else report.hosts[0]
-    names = [first.session_id, first.host if first is report else None]
-    console.print(_text(tables.verdict(report), "bold"), soft_wrap=True)
-    console.print(_text(", ".join(filter(None, names)), "dim"), soft_wrap=True)
-    found = tables.findings(report)
-    _print_findings(console, found)
-    if first.steps and not any(finding.severity == "warning" for _, finding in found):
+    console.print(_text(tables.heading(report), "bold"), soft_wrap=True)
+    console.print(_text(tables.subheading(report, ", "), "dim"), soft_wrap=True)
+    _print_findings(console, tables.findings(report))
+    if tables.is_healthy(report):
         console.print("\nNo warnings.", style="green")
     if isinstance(report, JobSummary):
         print_tables([tables.hosts(report)])
@@ -48,12 +46,12 @@ def print_diff(result: Diff) -> None:
     before, after = units.duration(step.before_s or 0), units.duration(step.after_s or 0)
     text = f"The step went from {before} to {after} ({result.change_percent:+.1f}%)"
     if (largest := result.parts[0]).change_s:
-        amount = (
-            f"{units.duration(abs(largest.change_s))} {'more' if largest.change_s > 0 else 'less'}"
-        )
-        text += f"; the largest change is {amount} {STEP_PARTS[largest.name]} time"
+        amount = units.duration(abs(largest.change_s))
+        direction = "more" if largest.change_s > 0 else "less"
+        text += f"; the largest change is {amount} {direction} {STEP_PARTS[largest.name]} time"
     console.print(_text(text, "bold"), soft_wrap=True)
-    _print_findings(console, [(f"new: {f.kind}", f) for f in result.new_findings])
+    new = [(f"new: {f.kind}", f) for f in result.new_findings if f.kind != "incomplete_capture"]
+    _print_findings(console, [*((f.kind, f) for f in result.incomplete), *new])
     for finding in result.gone_findings:
         console.print(_text(f"gone: {finding.kind}", "green"))
     print_tables(tables.changes(result, _ROWS))
@@ -73,12 +71,9 @@ def _print_findings(console: Console, findings: Iterable[tuple[str, Finding]]) -
 def print_tables(all_tables: Iterable[Table]) -> None:
     console = _console()
     for table in all_tables:
-        # A column that says nothing is left out.
-        columns = [
-            index
-            for index in range(len(table.headers))
-            if any(row[index] not in ("", tables.UNKNOWN) for row in table.rows)
-        ]
+        # A column without any value is left out.
+        cells = enumerate(zip(*table.rows, strict=True))
+        columns = [index for index, column in cells if set(column) - {"", tables.UNKNOWN}]
         if not columns:
             continue
         drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -88,11 +83,7 @@ def print_tables(all_tables: Iterable[Table]) -> None:
             else:
                 drawn.add_column(header, overflow="fold", max_width=60)
         for row in table.rows:
-            drawn.add_row(*(_text(_cut(row[index])) for index in columns))
+            drawn.add_row(*(_text(shortened(row[index], 120)) for index in columns))
         if table.title:
             console.print(f"\n{table.title}", style="bold")
         console.print(drawn)
-
-
-def _cut(cell: str) -> str:
-    return cell if len(cell) <= 120 else f"{cell[:117]}..."

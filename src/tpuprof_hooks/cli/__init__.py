@@ -17,7 +17,7 @@ from tpuprof_hooks.errors import CaptureError, OptionError, RemoteError
 from tpuprof_hooks.summary import Capture, JobSummary, Summary
 
 if TYPE_CHECKING:
-    from tpuprof_hooks.client import Client
+    from tpuprof_hooks.client import Client, Status
 
 _SLOWER, _FAILED, _INTERRUPTED = 1, 2, 130
 _PROGRESS_AFTER_S = 0.5
@@ -145,14 +145,16 @@ def _diff(args: argparse.Namespace) -> int:
     from tpuprof_hooks._analysis.diff import diff
     from tpuprof_hooks._report.terminal import print_diff
 
-    # The hosts of a synchronous job have one step time, so the first stands for them.
-    reports = (_read(path) for path in (args.before, args.after))
-    result = diff(*(r.hosts[0] if isinstance(r, JobSummary) else r for r in reports))
+    result = diff(_read(args.before), _read(args.after))
     if args.json:
         print(json.dumps(to_plain(result), indent=1))
     else:
         print_diff(result)
-    if args.fail_over is not None and result.change_percent > args.fail_over:
+    if args.fail_over is None:
+        return 0
+    for finding in result.incomplete:  # A gate's output is often thrown away.
+        _complain(f"{finding.kind}: {finding.message}")
+    if result.change_percent > args.fail_over:
         _complain(
             f"the step is {result.change_percent:.1f}% slower; the limit is {args.fail_over:g}%"
         )
@@ -191,8 +193,6 @@ def _capture(args: argparse.Namespace) -> int:
 
 
 def _status(args: argparse.Namespace) -> int:
-    from tpuprof_hooks._report.tables import jobs
-    from tpuprof_hooks._report.terminal import print_tables
     from tpuprof_hooks.client import Status, local_jobs, status_of_all
 
     with _clients(args, args.addresses or local_jobs()) as clients:
@@ -204,7 +204,19 @@ def _status(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(to_plain(statuses), indent=1))
     elif results:
-        print_tables([jobs(statuses)])
+        _print_jobs(statuses)
     else:
         print("No jobs of yours are running on this machine.")
     return _FAILED if args.addresses and len(statuses) < len(results) else 0
+
+
+def _print_jobs(jobs: Sequence["Status"]) -> None:
+    from tpuprof_hooks._report.tables import UNKNOWN, Table, time_cell
+    from tpuprof_hooks._report.terminal import print_tables
+
+    rows = []
+    for job in jobs:
+        step, pace = UNKNOWN if job.step is None else str(job.step), time_cell(job.step_time_s)
+        rows.append([job.address, job.state, step, pace, str(job.rank), str(job.pid), job.program])
+    headers = ("address", "state", "step>", "step time>", "rank>", "pid>", "program")
+    print_tables([Table("", headers, rows)])

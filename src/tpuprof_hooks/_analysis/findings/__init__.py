@@ -1,10 +1,13 @@
 """Says why the steps were slow. Each rule takes the evidence and yields its findings."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 from tpuprof_hooks._analysis.findings import compiles, device, host, loader
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._analysis.timeline import Timeline
+from tpuprof_hooks._model.observations import incomplete
+from tpuprof_hooks._util.console import describe
 from tpuprof_hooks.summary import Finding, Op, Total
 
 _RULES = (
@@ -19,10 +22,27 @@ _RULES = (
 
 
 def diagnose(timeline: Timeline, ops: Sequence[Op], scopes: Sequence[Total]) -> tuple[Finding, ...]:
-    findings = [*device.incomplete_capture(timeline.profile), *device.dominant_op(ops, scopes)]
+    """Apply every rule. A rule that fails is reported, and the others keep their findings."""
+    findings: list[Finding] = []
+
+    @contextlib.contextmanager
+    def checking(what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            message = f"The check for {what} failed ({describe(error)})."
+            findings.append(incomplete(message, "Please report this, with the capture."))
+
+    with checking("missing data"):
+        findings.extend(device.incomplete_capture(timeline.profile))
+    with checking("dominant_op"):
+        findings.extend(device.dominant_op(ops, scopes))
     if timeline.starved is not None:
-        thresholds = Thresholds(timeline)
-        findings.extend(finding for rule in _RULES for finding in rule(thresholds))
+        with checking("lost time"):
+            thresholds = Thresholds(timeline)
+            for rule in _RULES:
+                with checking(rule.__name__):
+                    findings.extend(rule(thresholds))
     return by_cost(findings)
 
 

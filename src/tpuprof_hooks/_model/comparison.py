@@ -1,0 +1,40 @@
+"""What the analysis and the reports share when they compare captures or hosts."""
+
+from dataclasses import dataclass
+
+from tpuprof_hooks.summary import Finding, JobSummary, Summary
+
+
+@dataclass(frozen=True)
+class Change:
+    """Seconds per step. A side that was not measured is None, and then so is the change."""
+
+    name: str
+    before_s: float | None
+    after_s: float | None
+    change_s: float | None
+    scope: str | None = None
+
+
+@dataclass(frozen=True)
+class Diff:
+    format_version: int
+    step_time_s: Change
+    change_percent: float
+    # Parts, scopes and ops are each sorted with the largest change first.
+    parts: tuple[Change, ...]
+    scopes: tuple[Change, ...]
+    ops: tuple[Change, ...]
+    new_findings: tuple[Finding, ...]
+    gone_findings: tuple[Finding, ...]
+    # The incomplete_capture findings of both sides. Each message names its side.
+    incomplete: tuple[Finding, ...]
+
+
+def hosts_of(report: Summary | JobSummary) -> tuple[Summary, ...]:
+    return report.hosts if isinstance(report, JobSummary) else (report,)
+
+
+def host_name(host: Summary) -> str:
+    has_peers = host.rank is not None and host.process_count != 1
+    return f"rank {host.rank}" if has_peers else str(host.host)
