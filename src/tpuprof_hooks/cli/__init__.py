@@ -6,13 +6,15 @@ import json
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO, cast
 
 from tpuprof_hooks._util import units
 from tpuprof_hooks._util.records import to_plain
 from tpuprof_hooks._util.version import __version__
+from tpuprof_hooks.cli.output import SafeOutput
 from tpuprof_hooks.errors import CaptureError, OptionError, RemoteError
 from tpuprof_hooks.summary import Capture, JobSummary, Summary
 
@@ -25,17 +27,31 @@ _PROGRESS_AFTER_S = 0.5
 
 def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    args = _parser().parse_args(arguments)
+    out, err = SafeOutput(sys.stdout), SafeOutput(sys.stderr)
+    with (
+        contextlib.redirect_stdout(cast(TextIO, out)),
+        contextlib.redirect_stderr(cast(TextIO, err)),
+    ):
+        args = _parser().parse_args(arguments)
+        status = _run(args)
+        if out.failure:
+            _complain(f"the output could not be written ({out.failure.strerror})")
+            # These two give no verdict: their output is their whole result.
+            if args.run is _summarize or (args.run is _diff and args.fail_over is None):
+                return _FAILED
+        return status
+
+
+def _run(args: argparse.Namespace) -> int:
     try:
         return int(args.run(args))
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except (CaptureError, OptionError, RemoteError, OSError) as error:
         _complain(error)
-        return _FAILED
+    except Exception:  # Left to Python, it would exit 1, which means "slower".
+        traceback.print_exc()
     except KeyboardInterrupt:
         return _INTERRUPTED
+    return _FAILED
 
 
 def _complain(problem: object) -> None:
@@ -61,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     sub = command(_summarize, "explain a saved capture")
-    sub.add_argument("path", help="a .xplane.pb file, a capture's folder or a logdir; or their URL")
+    sub.add_argument("path", help="a capture, a summary, a folder or a logdir; or its URL")
     sub.add_argument("--html", type=Path, metavar="FILE", help="also write a page")
 
     sub = command(_diff, "say what changed between two captures")
@@ -95,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextlib.contextmanager
 def _progress(doing: str) -> Iterator[Callable[[float], None]]:
-    """On a terminal, a bar that appears when the work turns out to be slow."""
+    """Show a progress bar on a terminal. For reading, it appears only if that is slow."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return

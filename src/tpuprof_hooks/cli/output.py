@@ -1,0 +1,42 @@
+"""Keeps a closed, full or ASCII-only stream from changing the command's exit status."""
+
+import contextlib
+import io
+import os
+from typing import TextIO
+
+_ASCII_LOOKALIKES = str.maketrans({"µ": "u", "·": "-", "…": "~"})
+
+
+class SafeOutput(io.TextIOBase):
+    """Stands in for stdout or stderr, which is None if it was closed. Writing never raises."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+        # Why output was lost. A reader that left, such as `head`, is not a failure.
+        self.failure: OSError | None = None
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return getattr(self._stream, "encoding", None) or "utf-8"
+
+    def isatty(self) -> bool:
+        return self._stream is not None and self._stream.isatty()
+
+    def write(self, text: str) -> int:
+        if stream := self._stream:
+            try:
+                stream.write(self._encodable(text))
+                stream.flush()
+            except OSError as error:
+                self._stream = None
+                self.failure = None if isinstance(error, BrokenPipeError) else error
+                # Python flushes the stream again at exit, and exits 120 if that fails.
+                with contextlib.suppress(OSError):
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return len(text)
+
+    def _encodable(self, text: str) -> str:
+        if not self.encoding.lower().startswith("utf"):
+            text = text.translate(_ASCII_LOOKALIKES)
+        return text.encode(self.encoding, "backslashreplace").decode(self.encoding)
