@@ -18,6 +18,7 @@ from tpuprof_hooks._util import units
 from tpuprof_hooks._util.console import describe
 from tpuprof_hooks._util.records import from_plain
 from tpuprof_hooks._util.storage import PROFILE_FOLDER, Location
+from tpuprof_hooks._wire.xplane_pb2 import XSpace
 from tpuprof_hooks.errors import CaptureError
 from tpuprof_hooks.summary import FORMAT_VERSION, JobSummary, Summary
 
@@ -29,13 +30,18 @@ _DEEPEST_RUN = 2
 _MOST_RUNS = 200
 
 
+class _NotJsonError(CaptureError):
+    pass
+
+
 def summarize(
     path: str | os.PathLike[str], *, progress: Progress | None = None
 ) -> Summary | JobSummary:
-    """Explain a .xplane.pb file (gzipped too), a capture's folder, or a logdir's latest capture.
+    """Explain a capture or load a summary (either may be gzipped), whatever the file's name.
 
-    A folder of several hosts gives a JobSummary. `progress` is called with the share that is
-    done. Raises CaptureError if there is no capture there, or it is damaged.
+    `path` may also be a capture's folder, or a logdir, whose latest capture is taken. Several
+    hosts give a JobSummary. `progress` is called with the share that is done. Raises
+    CaptureError if there is no capture there, or it is damaged.
     """
     with _naming(os.fspath(path)):
         place = Location.parse(path)
@@ -47,14 +53,15 @@ def summarize(
         return _read_job(folder, files, progress)
     (names,) = files.values()
     summary = _read(folder / names[0], progress)
-    # Each host takes these by itself, so one alone is no sign that others are missing.
-    if summary.trigger in ("schedule", "block") and hosts.missing_ranks([summary]):
-        return hosts.compare([summary])
-    return summary
+    # Only these triggers capture on every host, so only then are the other ranks missing.
+    if isinstance(summary, JobSummary) or summary.trigger not in ("schedule", "block"):
+        return summary
+    return hosts.compare([summary]) if hosts.missing_ranks([summary]) else summary
 
 
 @contextlib.contextmanager
 def _naming(what: object) -> Iterator[None]:
+    """Turn any failure into a CaptureError that begins with the file's name."""
     try:
         yield
     except CaptureError as error:
@@ -66,7 +73,7 @@ def _naming(what: object) -> Iterator[None]:
 
 
 def _files_by_host(folder: Location) -> dict[str, list[str]]:
-    """For each host its XSpace, and then its stored summary, of those that are there."""
+    """The names of each host's files, with its XSpace before its stored summary."""
     names = folder.names()
     found: dict[str, list[str]] = {}
     for suffix in (*_XPLANES, _SUMMARY):
@@ -80,7 +87,12 @@ def _latest_session(folder: Location) -> Location:
     if _files_by_host(folder):
         return folder
     dated = [
-        ((session / next(iter(files.values()))[0]).modified(), _in_order(session), index, session)
+        (
+            (session / next(iter(files.values()))[0]).modified(),
+            _natural_key(session),
+            index,
+            session,
+        )
         for index, session in enumerate(_sessions(folder, _DEEPEST_RUN))
         if (files := _files_by_host(session))
     ]
@@ -91,8 +103,8 @@ def _latest_session(folder: Location) -> Location:
     raise CaptureError("there is no capture in it (no plugins/profile/*/*.xplane.pb)")
 
 
-def _in_order(session: Location) -> str:
-    """Object stores keep times in whole seconds. Within one, steps9 is before steps10."""
+def _natural_key(session: Location) -> str:
+    """Sorts steps9 before steps10, to break the ties of a store that keeps whole seconds."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), session.name)
 
 
@@ -107,15 +119,22 @@ def _sessions(folder: Location, depth: int) -> list[Location]:
     return found
 
 
-def _read(file: Location, progress: Progress | None = None) -> Summary:
+def _read(file: Location, progress: Progress | None = None) -> Summary | JobSummary:
     with _naming(file):
-        if file.name.endswith(_SUMMARY):
-            return parse_summary(file.read())
-        space = parse_xspace(_content(file))
-        host = file.name.removesuffix(".gz").removesuffix(".pb").removesuffix(".xplane")
+        space = _parse(_content(file))
+        if not isinstance(space, XSpace):
+            return space
+        host = re.sub(r"(\.summary\.json|(\.xplane)?(\.pb)?)(\.gz)?$", "", file.name)
         parts = str(file).replace(os.sep, "/").split("/")
         session_id = parts[-2] if tuple(parts[-4:-2]) == PROFILE_FOLDER else None
         return explain(read_profile(space, progress), session_id, host)
+
+
+def _parse(data: bytes) -> XSpace | Summary | JobSummary:
+    """Go by the whole content: an XSpace can begin like JSON, with a newline and a brace."""
+    with contextlib.suppress(_NotJsonError):
+        return parse_summary(data)
+    return parse_xspace(data)
 
 
 def _content(file: Location) -> bytes:
@@ -128,7 +147,8 @@ def _content(file: Location) -> bytes:
         try:
             with gzip.GzipFile(fileobj=io.BytesIO(data)) as packed:
                 while chunk := packed.read(1 << 24):
-                    if unpacked.write(chunk) and unpacked.tell() > MOST_BYTES:
+                    unpacked.write(chunk)
+                    if unpacked.tell() > MOST_BYTES:
                         raise too_large
         except (EOFError, zlib.error, gzip.BadGzipFile):
             raise CaptureError("the gzip file is cut short or damaged") from None
@@ -136,25 +156,35 @@ def _content(file: Location) -> bytes:
     return data
 
 
-def parse_summary(data: bytes) -> Summary:
+def parse_summary(data: bytes) -> Summary | JobSummary:
     try:
         stored = json.loads(data)
+    except (ValueError, RecursionError):
+        raise _NotJsonError("it is not JSON") from None
+    try:
         if stored["format_version"] <= FORMAT_VERSION:
-            return from_plain(Summary, stored)
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise CaptureError("it is not a summary, or it is damaged") from None
+            if "steps" in stored:
+                return from_plain(Summary, stored)
+            if not stored["hosts"]:
+                raise ValueError("a job has at least one host")
+            return from_plain(JobSummary, stored)
+    except (ValueError, TypeError, KeyError):
+        raise CaptureError(
+            "it is not a .xplane.pb capture or a summary, or it is damaged"
+        ) from None
     raise CaptureError("it has a newer format; upgrade tpuprof-hooks to read it")
 
 
 def _read_job(
     folder: Location, files: dict[str, list[str]], progress: Progress | None
 ) -> JobSummary:
-    """A job's hosts have analysed their own captures, so their stored summaries serve."""
+    """Use each host's stored summary, and analyse its capture only if that one has no devices."""
 
     def stored(names: list[str]) -> Summary | None:
         with contextlib.suppress(CaptureError):
             summary = _read(folder / names[-1]) if names[-1].endswith(_SUMMARY) else None
-            return summary if summary and (summary.devices or len(names) == 1) else None
+            if isinstance(summary, Summary) and (summary.devices or len(names) == 1):
+                return summary
         return None
 
     summaries, problems = [], []
@@ -162,11 +192,15 @@ def _read_job(
         results = zip(files.values(), pool.map(stored, files.values()), strict=True)
         for index, (names, summary) in enumerate(results):
             try:
-                summaries.append(summary or _read(folder / names[0]))
+                # A whole job's summary that was saved among its hosts is not another host.
+                if isinstance(report := summary or _read(folder / names[0]), Summary):
+                    summaries.append(report)
             except CaptureError as error:
                 problems.append(f"{error}.")
             if progress:
                 progress((index + 1) / len(files))
     if not summaries:
-        raise CaptureError(problems[0].rstrip("."))
+        raise CaptureError(
+            problems[0].rstrip(".") if problems else f"{folder}: name one file in it"
+        )
     return hosts.compare(summaries, problems)

@@ -27,9 +27,11 @@ def parse_xspace(data: bytes) -> XSpace:
     try:
         space = XSpace.FromString(data)
     except (DecodeError, UnicodeDecodeError) as error:
-        raise CaptureError("it is cut short, or it is not a .xplane.pb capture") from error
+        raise CaptureError(
+            "it is cut short, or it is not a .xplane.pb capture or a summary"
+        ) from error
     if not any(plane.name for plane in space.planes):
-        raise CaptureError("it is not a .xplane.pb capture")
+        raise CaptureError("it is not a .xplane.pb capture or a summary")
     return space
 
 
