@@ -9,14 +9,16 @@ from tpuprof_hooks._analysis import totals
 from tpuprof_hooks._analysis.activity import Timed
 from tpuprof_hooks._analysis.findings import diagnose
 from tpuprof_hooks._analysis.findings.loader import loader_source
-from tpuprof_hooks._analysis.intervals import PS_PER_S, Intervals
+from tpuprof_hooks._analysis.intervals import PS_PER_S, Intervals, joined
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._analysis.timeline import Timeline
 from tpuprof_hooks._model.observations import bare_summary
 from tpuprof_hooks.errors import CaptureError
 from tpuprof_hooks.summary import Interval, IntervalKind, Step, StepTime, Summary
 
-_MOST_STEPS = 2_000_000
+# One mark can stand for many steps (steps_per_execution). A capture may claim this many steps
+# more than it has recorded events, so that the work on a small file stays small.
+_MOST_UNRECORDED_STEPS = 20_000
 # A step lists its longest few intervals, so that the summary's size follows the steps' number.
 _INTERVALS_PER_STEP = 4
 _SHORTEST_WAIT_S = 1e-4
@@ -24,8 +26,9 @@ _SHORTEST_STALL_PS = 5_000_000_000
 
 
 def explain(profile: Profile, session_id: str | None = None, host: str | None = None) -> Summary:
-    """`session_id` and `host` name a capture that does not name itself."""
+    """Summarize a capture. `session_id` and `host` are used if another tool made it."""
     timeline = Timeline(profile)
+    _check_step_count(timeline)
     steps = _steps(timeline)
     op_totals = totals.op_totals(profile)
     ops = totals.ranked_ops(op_totals)
@@ -55,10 +58,23 @@ def explain(profile: Profile, session_id: str | None = None, host: str | None = 
     )
 
 
+def _check_step_count(timeline: Timeline) -> None:
+    profile, counts = timeline.profile, timeline.steps.counts
+    if min(counts, default=1) < 1:
+        raise CaptureError("its step marks are damaged")
+    if (claimed := sum(counts)) <= _MOST_UNRECORDED_STEPS:
+        return
+    # Events at the same time count once, because gzip stores repeats at almost no cost.
+    times = [timeline.edges, profile.host.calls.start, *(work.start for work in profile.devices)]
+    if claimed > (limit := _MOST_UNRECORDED_STEPS + len(np.unique(joined(times)))):
+        raise CaptureError(
+            f"it claims {claimed:,} steps, but its events account for {limit:,} at most. "
+            "Either its step marks are damaged, or it needs fewer steps or higher tracer levels"
+        )
+
+
 def _steps(timeline: Timeline) -> tuple[Step, ...]:
     counts = timeline.steps.counts
-    if sum(counts) > _MOST_STEPS or min(counts, default=1) < 1:
-        raise CaptureError("its step marks are damaged")
     parts = {name: values.tolist() for name, values in timeline.parts.items()}
     intervals = _intervals(timeline)
     edges = timeline.edges.tolist()
@@ -81,7 +97,7 @@ def _steps(timeline: Timeline) -> tuple[Step, ...]:
 
 
 def _intervals(timeline: Timeline) -> dict[int, tuple[Interval, ...]]:
-    """The waits, compiles and stalls that each entry ends with or holds, cut to its edges."""
+    """The longest waits, compiles and stalls that end in each entry, by the entry's index."""
     profile, host, edges = timeline.profile, timeline.host, timeline.edges
     if profile.origin_ns is None:
         return {}
@@ -98,9 +114,9 @@ def _intervals(timeline: Timeline) -> dict[int, tuple[Interval, ...]]:
 
     waits = host.timed_input
     exposed = timeline.exposed(waits)
-    felt_s = exposed.seconds_before(waits.end) - exposed.seconds_before(waits.start)
+    exposed_s = exposed.seconds_before(waits.end) - exposed.seconds_before(waits.start)
     loader, _ = loader_source(timeline, exposed)
-    for start, end in waits.where(felt_s >= _SHORTEST_WAIT_S):
+    for start, end in waits.where(exposed_s >= _SHORTEST_WAIT_S):
         add("input", Timed(start, end, source=loader))
     for event in host.compiles:
         add("compile", event)
