@@ -1,4 +1,6 @@
+import contextlib
 import gzip
+import io
 import json
 import os
 import pty
@@ -10,10 +12,11 @@ from pathlib import Path
 import pytest
 
 import tpuprof_hooks
+from tpuprof_hooks._wire.xplane_pb2 import XSpace
 from tpuprof_hooks.cli import main
 
 from support.paths import program
-from support.processes import python, tpuprof
+from support.processes import environment, python
 from support.spaces import new_space, saved, tpu_space
 
 HOSTILE = "<img src=x onerror=document.title='run'>[bold]\x1b[2J"
@@ -71,10 +74,14 @@ def test_it_needs_no_framework():
         (tpu_space().SerializeToString()[:900], "cut short"),
         (b'{"traceEvents": []}', "not a .xplane.pb"),
         (b"\x22\x01x", "not a .xplane.pb"),
+        (b'{"format_version": 1}', "or a summary"),
+        (b'{"format_version": 1, "hosts": []}', "or a summary"),
+        (b'{"format_version": 1, "steps": [', "cut short"),
+        (b'{"format_version": 2}', "upgrade"),
         (gzip.compress(tpu_space().SerializeToString())[:200], "gzip file is cut short"),
         (None, "no such file"),
     ],
-    ids=["empty", "truncated", "json", "other protobuf", "truncated gzip", "missing"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_gets_one_clear_line(content, reason, capsys):
     if content is not None:
@@ -121,7 +128,7 @@ class Page(HTMLParser):
 
 
 def test_the_page_works_offline_in_a_browser_and_names_stay_text(tmp_path):
-    tpuprof("summarize", saved(tpu_space(matmul=HOSTILE)), "--html", "out/page.html")
+    main(["summarize", str(saved(tpu_space(matmul=HOSTILE))), "--html", "out/page.html"])
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --dump-dom"
     flags += " --no-sandbox" if os.geteuid() == 0 else ""
@@ -171,3 +178,97 @@ def test_diff_is_a_gate(pair, capsys, limit, backwards, status):
 def test_a_gate_without_steps_does_not_pass(pair, capsys):
     status, _, err = run(capsys, "diff", pair[0], saved(new_space()), "--fail-over", 10)
     assert (status, "has no steps" in err) == (2, True)
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "store"),
+    [
+        ("base.json", str.encode),
+        ("base.xplane.pb", str.encode),
+        ("base", lambda text: gzip.compress(text.encode())),
+        ("bom.txt", lambda text: text.encode("utf-8-sig")),
+        ("powershell.json", lambda text: text.replace("\n", "\r\n").encode("utf-16")),
+        ("newline.json", lambda text: f"\n{text}".encode()),
+    ],
+)
+def test_a_summary_is_known_by_its_content(hosts, name, store, capsys):
+    Path("logs").mkdir()
+    for host in range(hosts):
+        saved(tpu_space(), f"logs/host{host}.xplane.pb")
+    printed = run(capsys, "summarize", "logs", "--json")[1]
+    Path(name).write_bytes(store(printed))
+    assert run(capsys, "summarize", name, "--json") == (0, printed, "")
+    assert run(capsys, "diff", name, "logs", "--fail-over", 0)[0] == 0
+
+
+def test_a_capture_is_known_by_its_content_even_if_it_begins_like_json():
+    padding = XSpace(planes=[{"name": "x" * 121}]).SerializeToString()
+    assert padding.startswith(b"\n{")
+    Path("host.summary.json").write_bytes(padding + tpu_space().SerializeToString())
+    summary = tpuprof_hooks.summarize("host.summary.json")
+    assert (summary.host, len(summary.steps)) == ("host", 6)
+
+
+def test_a_jobs_summary_among_its_hosts_is_not_another_host(capsys):
+    for host in "ab":
+        saved(tpu_space(), f"{host}.xplane.pb")
+    printed = run(capsys, "summarize", ".", "--json")[1]
+    Path("all.summary.json").write_text(printed)
+    assert run(capsys, "summarize", ".", "--json")[1] == printed
+
+
+def unwritable(kind):
+    if kind == "closed":
+        return contextlib.nullcontext()
+    if kind == "full":
+        return Path("/dev/full").open("w")
+    reader, writer = os.pipe()
+    os.close(reader)
+    return os.fdopen(writer, "w")
+
+
+@pytest.mark.parametrize("kind", ["closed", "full", "broken pipe"])
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_gate_keeps_its_verdict_without_any_output(pair, kind, flags):
+    def status(*files):
+        with (
+            unwritable(kind) as out,
+            unwritable(kind) as err,
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
+            return main(["diff", *map(str, files), "--fail-over", "5", *flags])
+
+    assert [status(pair[0], other) for other in (*pair, "missing")] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("kind", ["full", "broken pipe"])
+def test_the_process_exits_with_that_verdict(pair, kind):
+    command = [sys.executable, "-m", "tpuprof_hooks", "diff", pair[0], pair[0], "--fail-over", "5"]
+    with unwritable(kind) as out:
+        env = environment(PYTHONUNBUFFERED="")
+        assert subprocess.run(command, stdout=out, stderr=out, env=env).returncode == 0
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("full", 2), ("broken pipe", 0), ("closed", 0)])
+def test_a_result_that_could_not_be_stored_is_an_error(pair, kind, expected, capsys):
+    for command in (["summarize", pair[0]], ["diff", *pair]):
+        with unwritable(kind) as out, contextlib.redirect_stdout(out):
+            status, _, err = run(capsys, *command, "--json")
+        assert (status, "No space left" in err) == (expected, bool(expected))
+
+
+def test_a_crash_is_not_mistaken_for_a_slower_step(pair, capsys, monkeypatch):
+    monkeypatch.setattr("tpuprof_hooks._analysis.diff.diff", None)
+    assert run(capsys, "diff", *pair, "--fail-over", 5)[0] == 2
+
+
+def test_an_ascii_terminal_gets_readable_output():
+    path = saved(tpu_space(matmul_ms=0.01, scope="größe"))
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as out:
+        assert main(["summarize", str(path)]) == 0
+    text = out.buffer.getvalue().decode()
+    assert "240 us" in text
+    assert r"gr\xf6\xdfe" in text
+    assert "-----" in text

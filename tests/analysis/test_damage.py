@@ -16,12 +16,15 @@ from tpuprof_hooks._wire.hlo_pb2 import HloProto
 
 import fuzz
 from support.paths import DATA
+from support.scripted import ScriptedJob
 from support.spaces import START_NS, Plane, new_space, saved, tpu_space
 
 STORED = (DATA / "format1.summary.json").read_text()
 
 
-def test_random_damage():
+def test_random_damage(monkeypatch):
+    # A rule that fails on damage is a fault, although diagnose() would contain it.
+    monkeypatch.setattr("tpuprof_hooks._analysis.findings.describe", lambda e: pytest.fail(repr(e)))
     ours = gzip.decompress((DATA / "format1.xplane.pb.gz").read_bytes())
     for data in (ours, tpu_space().SerializeToString(), STORED.encode()):
         assert {fuzz.outcome(data, seed) for seed in range(60)} == {"explained", "refused"}
@@ -116,6 +119,37 @@ def test_damaged_or_newer_observations(change, reason):
     space.MergeFromString(observation_plane.encode(seen))
     with pytest.raises(CaptureError, match=reason):
         summarize(saved(space))
+
+
+def calls_of(count, steps_per_call):
+    job = ScriptedJob()
+    for _ in job.steps(count, steps_per_call):
+        job.call(10)
+    return job
+
+
+@pytest.mark.parametrize(("calls", "each"), [(1, 2_000_000), (1, 1_999_999), (20, 1_100)])
+def test_a_small_file_cannot_claim_many_steps(calls, each):
+    with pytest.raises(CaptureError, match=f"claims {calls * each:,} steps"):
+        summarize(calls_of(calls, each).save())
+
+
+def test_repeats_that_gzip_stores_for_free_are_no_evidence_of_steps():
+    job = calls_of(1, 1)
+    for _ in range(5000):
+        job.host.add("pool", "dot.1", 1, 1, hlo_module="jit_step", program_id=1, run_id=1)
+    marks = (StepMark(0, 5, START_NS, START_NS + 10**7),) * 4400
+    Path("small.gz").write_bytes(gzip.compress(job.save(steps=marks).read_bytes()))
+    with pytest.raises(CaptureError, match="claims 22,000 steps"):
+        summarize("small.gz")
+
+
+def test_many_steps_per_execution_open_as_far_as_the_ops_bear_them_out():
+    assert len(summarize(calls_of(20, 1000).save()).steps) == 20_000
+    job = calls_of(22, 1000)
+    for index in range(2000):
+        job.host.add("pool", "add", 1.05 + index / 10, 0.01, hlo_module="jit_step", run_id=1)
+    assert len(summarize(job.save()).steps) == 22_000
 
 
 def test_observations_nested_without_end():

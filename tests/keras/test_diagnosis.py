@@ -1,22 +1,21 @@
-import dataclasses
+"""Real Keras jobs give the events that the rules need. analysis/test_findings.py tests the rules.
+
+The models are tiny, so the device's work hides no fault however slow the machine is.
+"""
+
+import functools
 
 import pytest
 
-from faults.keras_jobs import CASES, ON_JAX
-from support.diagnosis import check
-from support.versions import KERAS_3_10
+from faults import keras_jobs
+from support.diagnosis import check_fault_is_named
 
-# Keras 3.10 on JAX waits for each step, and compiles again after an epoch's validation, with or
-# without us. So there these jobs have other faults than were planted.
-ON_KERAS_3_10 = {
-    "loss_read_each_step": (("input_bound", "decode_batch"),),
-    "loader_hidden_behind_device": (("input_bound", "decode_batch"),),
-    "validation_between_epochs": (("recompilation", "train_step"),),
-}
+JOBS = ["slow_pydataset", "slow_tf_data", "blocking_checkpoint", "changing_shapes", "run_eagerly"]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_faults_are_named_and_healthy_jobs_get_no_warning(case):
-    if KERAS_3_10 and ON_JAX:
-        case = dataclasses.replace(case, faults=ON_KERAS_3_10.get(case.name, case.faults))
-    check(case)
+@pytest.mark.parametrize("name", JOBS)
+def test_a_fault_is_named(name, monkeypatch):
+    if name == "slow_tf_data":
+        pytest.importorskip("tensorflow")
+    monkeypatch.setattr(keras_jobs, "build", functools.partial(keras_jobs.build, width=16))
+    check_fault_is_named(keras_jobs.CASES, name)

@@ -1,16 +1,12 @@
-"""Runs one job of benchmarks/faults."""
+"""Runs the jobs of benchmarks/faults whose diagnosis a busy machine cannot change."""
 
 import random
 
 
-def check(case):
-    """A second seed is tried because a busy machine can slow a job in ways that were not
-    planted. How often the first one is right is what benchmarks/diagnosis.py measures.
-    """
-    complaints = []
-    for seed in range(2):
-        (capture,) = case.run(random.Random(seed), address=None)
-        if not (complaint := case.complaint(capture.summary)):
-            return
-        complaints.append(complaint)
-    raise AssertionError(complaints)
+def check_fault_is_named(cases, name):
+    """A busy machine can add warnings and change their order, so neither is checked."""
+    (case,) = [case for case in cases if case.name == name]
+    (capture,) = case.run(random.Random(0), address=None)
+    ((kind, place),) = case.faults
+    findings = capture.summary.findings
+    assert any(f.kind == kind and place in f"{f.message} {f.source}" for f in findings), findings

@@ -1,0 +1,116 @@
+"""Writes the capture of a JAX loop from a script of what it did. All times are milliseconds.
+
+    job = ScriptedJob()
+    for _ in job.steps(10):
+        job.load(30)
+        job.call(10)
+    job.findings()
+
+The host does one thing after another. The device runs each call's op when the call has
+returned and the op before it is done.
+"""
+
+from tpuprof_hooks import summarize
+from tpuprof_hooks._model import observation_plane
+from tpuprof_hooks._model.observations import HostEvent, Observations, Place, Samples, StepMark
+from tpuprof_hooks.summary import Source
+
+from support.spaces import START_NS, Plane, new_space, saved
+
+LOADER = Source("/project/data.py", 41, "read_batch")
+LOOP = Source("/project/train.py", 20, "train")
+SAVER = Source("/project/train.py", 7, "save")
+
+
+def _ns(ms):
+    return START_NS + round(ms * 1e6)
+
+
+class ScriptedJob:
+    def __init__(self, first_step=100):
+        self.space = new_space()
+        self.host = Plane(self.space, "/host:CPU")
+        self.now = 0
+        self._device_done = 0
+        self._next_step = first_step
+        self._marks, self._events, self._samples = [], [], []
+        self._programs, self._runs = {}, 0
+
+    def steps(self, count, steps_per_call=1):
+        """Yields each step's number, and marks what the loop's body does as that step."""
+        for _ in range(count):
+            number, start = self._next_step, self.now
+            yield number
+            # A mark is made just before the step's first event.
+            self._marks.append(StepMark(number, steps_per_call, _ns(start) - 1, _ns(self.now) - 1))
+            self._next_step += steps_per_call
+
+    def call(self, device_ms, function="step", op="dot.1", host_ms=1):
+        self._native(f"PjitFunction({function})", host_ms, Place("framework", LOOP, in_loop=True))
+        self._runs += 1
+        program = self._programs.setdefault(function, len(self._programs) + 1)
+        start = max(self.now, self._device_done)
+        stats = {"hlo_module": f"jit_{function}", "program_id": program, "run_id": self._runs}
+        self.host.add("pool", op, start, device_ms, **stats)
+        self._device_done = start + device_ms
+
+    def load(self, ms, place=None):
+        self._timed("input", ms, place or Place("input", LOADER))
+
+    def compile(self, ms, function="step", repeated=True):
+        self._timed("compile", ms, None, name=function, source=LOOP, repeated=repeated)
+
+    def collect(self, ms, explicit):
+        self._timed("gc", ms, Place("user", SAVER), repeated=explicit)
+
+    def pause(self, ms, phase=None):
+        self._timed("pause", ms, Place("user", SAVER), name=phase)
+
+    def work(self, ms, source=SAVER):
+        """The user's own code. With no source, no stack sample sees it."""
+        self._spend(ms, source and Place("user", source))
+
+    def read_result(self):
+        """Block on a device value, as float(loss) does."""
+        place = Place("sync", LOOP, in_loop=True)
+        self._native("np.asarray(jax.Array)", self._device_done - self.now, place)
+
+    def let_the_device_finish(self):
+        """So that none of what follows is hidden by queued work."""
+        self.now = max(self.now, self._device_done)
+
+    def save(self, name="host.xplane.pb", **observed):
+        """`observed` replaces fields of the Observations."""
+        places = tuple(dict.fromkeys(place for _, place in self._samples))
+        times = tuple(time for time, _ in self._samples)
+        indices = tuple(places.index(place) for _, place in self._samples)
+        fields = {
+            "framework": "jax",
+            "windowed": True,
+            "drained": True,
+            "first_step": 0,
+            "steps": tuple(self._marks),
+            "events": tuple(self._events),
+            "samples": Samples(places, times, indices),
+        }
+        seen = Observations(START_NS, _ns(max(self.now, self._device_done)), **fields | observed)
+        path = saved(self.space, name)
+        path.write_bytes(path.read_bytes() + observation_plane.encode(seen))
+        return path
+
+    def findings(self, **observed):
+        """All but dominant_op, which any job with one op has."""
+        return [f for f in summarize(self.save(**observed)).findings if f.kind != "dominant_op"]
+
+    def _native(self, name, ms, place):
+        self.host.add("python", name, self.now, ms)
+        self._spend(ms, place)
+
+    def _timed(self, kind, ms, place, **fields):
+        self._events.append(HostEvent(kind, _ns(self.now), _ns(self.now + ms), **fields))
+        self._spend(ms, place)
+
+    def _spend(self, ms, place):
+        self.now += ms
+        if place:
+            self._samples.append((_ns(self.now) - 1, place))
