@@ -334,11 +334,13 @@ def test_incomplete_capture_passes_on_what_the_recording_and_the_profiler_report
     job = loading(0)
     job.space.warnings.extend(["an unrelated remark", "reached the event limit"])
     Plane(job.space, "/device:GPU:0", dropped_traces=3)
-    assert [(f.kind, f.severity, f.message) for f in job.findings(problems=("Cut short.",))] == [
-        ("incomplete_capture", "warning", "Cut short."),
-        ("incomplete_capture", "warning", "The profiler reported: reached the event limit."),
-        ("incomplete_capture", "warning", "/device:GPU:0 dropped events, so its figures are too low."),
-    ]  # fmt: skip
+    found = job.findings(problems=("Cut short.",))
+    assert {(f.kind, f.severity) for f in found} == {("incomplete_capture", "warning")}
+    assert [finding.message for finding in found] == [
+        "Cut short.",
+        "The profiler reported: reached the event limit.",
+        "/device:GPU:0 dropped events, so its figures are too low.",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from tpuprof_hooks._analysis.columns import ABSENT
 from tpuprof_hooks._analysis.hlo import program_id, split_program_name, user_source
-from tpuprof_hooks._analysis.intervals import Ints, distinct_rows
+from tpuprof_hooks._analysis.intervals import distinct_rows
 from tpuprof_hooks._analysis.work import DeviceWork, OpInfo, OpTable, Runs, self_times
 from tpuprof_hooks._analysis.xspace import Events, Plane, Space, stat_values
 from tpuprof_hooks._wire.xplane_pb2 import MemoryAccessBreakdown
@@ -35,7 +35,7 @@ def device_timed(plane: Plane, *line_names: str) -> Events:
 
     A TPU event's duration field can be far off; its device_duration_ps stat is not.
     """
-    stats = ("device_offset_ps", "device_duration_ps", "step_num", "group_id")
+    stats = ("device_offset_ps", "device_duration_ps", "step_num")
     events = plane.events(stats, lines=lambda name: name in line_names)
     start, length = events.start, events.end - events.start
     if (timed := events.has("device_duration_ps")).any():
@@ -43,7 +43,7 @@ def device_timed(plane: Plane, *line_names: str) -> Events:
     if len(events) and events.has("device_offset_ps").all():
         offset = np.clip(events.stat("device_offset_ps"), -(2**60), 2**60)
         start = offset + int(np.median(start - offset))
-    return Events(events.line, events.position, events.name, start, start + length, events.stats)
+    return replace(events, start=start, end=start + length)
 
 
 def _read_tpu(plane: Plane, table: OpTable) -> DeviceWork:
@@ -51,20 +51,19 @@ def _read_tpu(plane: Plane, table: OpTable) -> DeviceWork:
     events = device_timed(plane, "XLA Ops", "Sparse Core Ops")
     modules = device_timed(plane, "XLA Modules", "Sparse Core Modules")
     modules = modules[np.argsort(modules.start, kind="stable")]
-    program_names, runs = {}, {}
+    program_names = {}
     rows_of: dict[str, list[int]] = {}
     for row, index in enumerate(modules.name.tolist()):
         name, key = split_program_name(plane.names[index])
         program_names[key] = name
         rows_of.setdefault(name, []).append(row)
-    for name, rows in rows_of.items():
-        runs[name] = Runs(modules.start[rows], modules.end[rows])
+    runs = {name: Runs(modules.start[rows], modules.end[rows]) for name, rows in rows_of.items()}
     first, kinds = distinct_rows(events.name)
     ops = [_tpu_op(plane, index, program_names) for index in events.name[first].tolist()]
     return DeviceWork(
         plane.name.removeprefix("/device:"),
         _text(plane.stats, "device_type_string"),
-        _numbers(table, ops)[kinds],
+        table.numbers(ops)[kinds],
         events.start,
         events.end,
         self_times(events.start, events.end),
@@ -115,42 +114,31 @@ def _read_gpu(plane: Plane, table: OpTable) -> DeviceWork:
         if hlo_name := plane.text(hlo_op):
             program = None if key == ABSENT else program_id(key)
             op = OpInfo(hlo_name, program, plane.text(module), None, plane.text(name))
-            ops.append(_out_of_graph(op, plane.names[kernel], table))
+            ops.append(_identify_graph_kernel(op, plane.names[kernel], table))
         else:
             label = plane.text(tf_op) or plane.text(annotation)
-            op_type = (label or "").rpartition(":")[2] if ":" in (label or "") else None
-            ops.append(
-                OpInfo(
-                    plane.names[kernel],
-                    category=op_type,
-                    provenance=_without_type(label),
-                    launch=plane.text(launch),
-                )
-            )
+            op_type = label.rpartition(":")[2] if label and ":" in label else None
+            op = OpInfo(plane.names[kernel], category=op_type, provenance=_without_type(label))
+            ops.append(replace(op, launch=plane.text(launch)))
     return DeviceWork(
         plane.name.removeprefix("/device:"),
         _text(plane.stats, "gpu_device_name") or _text(plane.stats, "device_vendor"),
-        _numbers(table, ops)[kinds],
+        table.numbers(ops)[kinds],
         events.start,
         events.end,
         events.end - events.start,
     )
 
 
-def _out_of_graph(op: OpInfo, kernel: str, table: OpTable) -> OpInfo:
+def _identify_graph_kernel(op: OpInfo, kernel: str, table: OpTable) -> OpInfo:
     """Every kernel of a CUDA graph is labelled as the graph, so go by the kernel's own name."""
     if not op.name.startswith("command_buffer"):
         return op
     program = table.programs.get(op.program_id or "")
     if program and (instruction := program.kernels.get(kernel.removesuffix(".kd"))):
         return replace(op, name=instruction)
-    return replace(
-        op, name=kernel, category="copy" if _TRANSFER.match(kernel) else "library kernel"
-    )
-
-
-def _numbers(table: OpTable, ops: list[OpInfo]) -> Ints:
-    return np.array([table.number(op) for op in ops], np.int64)
+    category = "copy" if _TRANSFER.match(kernel) else "library kernel"
+    return replace(op, name=kernel, category=category)
 
 
 def _without_type(tf_op: str | None) -> str | None:

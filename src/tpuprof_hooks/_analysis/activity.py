@@ -1,6 +1,6 @@
 """Divides the training thread's time by what it was doing.
 
-Timed events give the exact intervals. Stack samples share out the rest, and name the code.
+Timed events give the exact intervals. Stack samples divide the rest, and name the code.
 """
 
 from collections import Counter
@@ -11,7 +11,7 @@ import numpy as np
 from tpuprof_hooks._analysis.host import program_key
 from tpuprof_hooks._analysis.intervals import Intervals, Ints, groups
 from tpuprof_hooks._analysis.profile import Profile
-from tpuprof_hooks._model.observations import HostEvent, Place, Samples
+from tpuprof_hooks._model.observations import Place, Samples
 from tpuprof_hooks.summary import Source
 
 # Shorter gaps between two calls are the cost of making the calls.
@@ -21,7 +21,7 @@ _SAMPLE_DELAY_PS = 3_000_000_000
 
 @dataclass(frozen=True)
 class Timed:
-    """A compile or a garbage collection. `repeated` is as in HostEvent."""
+    """A HostEvent on the capture's clock, in picoseconds."""
 
     start: int
     end: int
@@ -38,31 +38,36 @@ class HostActivity:
     """The sets `paused`, `gc`, `compile`, `input`, `sync`, `user` and `dispatch` are disjoint."""
 
     def __init__(self, profile: Profile, busy: Intervals) -> None:
-        seen = profile.observations
+        seen, ps = profile.observations, profile.ps
         events = seen.events if seen else ()
         samples = seen.samples if seen else Samples()
         self._places = samples.places
         pairs = [
-            (profile.ps(time), index)
+            (ps(time), index)
             for time, index in zip(samples.times_ns, samples.indices, strict=False)
             if 0 <= index < len(samples.places)
         ]
         self._times, self._indices = np.array(sorted(pairs), np.int64).reshape(-1, 2).T
 
         def timed(kind: str) -> list[Timed]:
-            return [_timed(profile, event) for event in events if event.kind == kind]
+            return [
+                Timed(ps(e.start_ns), ps(max(e.start_ns, e.end_ns)), e.name, e.source, e.repeated)
+                for e in events
+                if e.kind == kind
+            ]
 
         self.pauses = timed("pause")
         self.collections = [replace(c, source=self.collector([c])) for c in timed("gc")]
         self.compiles = timed("compile")
         waits = covered(timed("input"))
-        on_jax = seen is not None and seen.framework == "jax"
-        if not on_jax:
-            self.compiles = [
-                Timed(c.start, c.end, c.name, self.source_in(Intervals.of([c.start], [c.end])))
-                for c in profile.host.compiles
-            ]
-            self.compiles = _with_history(self.compiles, timed("compile"))
+        if seen is None or seen.framework != "jax":
+            # TensorFlow tells us that it traced again, but only its profiler has the duration.
+            again = {program_key(c.name or "") for c in self.compiles if c.repeated}
+            self.compiles = []
+            for c in profile.host.compiles:
+                source = self.source_in(Intervals.of([c.start], [c.end]))
+                repeated = program_key(c.name or "") in again
+                self.compiles.append(Timed(c.start, c.end, c.name, source, repeated))
             waits |= profile.host.input_waits()
         calls = profile.host.calls
         rest = Intervals.of([profile.start], [profile.end])
@@ -78,7 +83,7 @@ class HostActivity:
         self.input = self.timed_input = claim(waits)
         syncs = claim(profile.host.syncs())
         self.dispatch = claim(Intervals.of(calls.start, calls.end))
-        self._by_place = self._share_out(rest)
+        self._by_place = self._assign_to_samples(rest)
 
         def sampled(activity: str) -> Intervals:
             owned = self._by_place.items()
@@ -96,8 +101,8 @@ class HostActivity:
         self.sampled = bool(len(self._times))
         self.sees_input = seen is not None or bool(len(waits))
 
-    def _share_out(self, gaps: Intervals) -> dict[Place, Intervals]:
-        """A sample stands for the time since the one before: it may have waited for the GIL."""
+    def _assign_to_samples(self, gaps: Intervals) -> dict[Place, Intervals]:
+        """Give each sample the time since the one before, because it may wait for the GIL."""
         gaps = gaps.where(gaps.end - gaps.start >= _SHORTEST_GAP_PS)
         inside = gaps.contains(self._times)
         times, indices = self._times[inside], self._indices[inside]
@@ -118,7 +123,7 @@ class HostActivity:
         for place, owned in self._by_place.items():
             if len(part := owned & time):
                 source = place.source
-                # Each line of the loop itself is a matter of its own.
+                # In the loop's own function, each line is reported separately.
                 key = source and (source.file, source.function, place.in_loop and source.line)
                 parts.setdefault(key, []).append((place, part))
         return [
@@ -138,8 +143,10 @@ class HostActivity:
         return next((place.source for place in self.places_in(time) if place.source), None)
 
     def collector(self, collections: list[Timed]) -> Source | None:
-        """The sampler waits for the GIL during a collection, and then sees the line that caused
-        it. Now and then it is late, and sees the loader or the framework that ran next.
+        """The line that caused these collections.
+
+        The sampler waits for the GIL during a collection and then sees that line. A late
+        sample sees the loader or the loop instead, so other places are preferred.
         """
         ends = [event.end + _SAMPLE_DELAY_PS for event in collections]
         places = self.places_in(Intervals.of([event.start for event in collections], ends))
@@ -150,17 +157,3 @@ class HostActivity:
         """How many calls the loop itself made between each edge and the next."""
         own = starts[~(self.input | self.paused).contains(starts)]
         return np.diff(np.searchsorted(own, edges))
-
-
-def _timed(profile: Profile, event: HostEvent) -> Timed:
-    start, end = profile.ps(event.start_ns), profile.ps(event.end_ns)
-    return Timed(start, max(start, end), event.name, event.source, event.repeated)
-
-
-def _with_history(compiles: list[Timed], reported: list[Timed]) -> list[Timed]:
-    """TensorFlow reports a trace without its duration, but we know if it is not the first."""
-    again = {program_key(event.name or "") for event in reported if event.repeated}
-    return [
-        Timed(c.start, c.end, c.name, c.source, program_key(c.name or "") in again)
-        for c in compiles
-    ]

@@ -12,7 +12,7 @@ from tpuprof_hooks._analysis.xspace import Events, Plane
 
 STATS = ("hlo_module", "program_id", "run_id", "device_ordinal", "_p", "_c")
 
-TASK_START = "ThreadpoolListener::StartRegion"
+_TASK_START = "ThreadpoolListener::StartRegion"
 
 _TF_OP = re.compile(r"([\w./>-]*):([A-Z_]\w*)")
 _EAGER_OP = re.compile(r"EagerLocalExecute: ()(\w+)")
@@ -25,8 +25,8 @@ _DATA_WORK = ("Iterator::", "InstantiatedCapturedFunction::")
 
 
 def is_read(name: str) -> bool:
-    """Whether a host event can matter. The thread pool's notes are half of a CPU capture."""
-    return name == TASK_START or not name.startswith("ThreadpoolListener::")
+    """Whether to read a host event. Unused thread pool events are half of a CPU capture."""
+    return name == _TASK_START or not name.startswith("ThreadpoolListener::")
 
 
 def read_cpus(plane: Plane, events: Events, table: OpTable, tensorflow: bool) -> list[DeviceWork]:
@@ -61,7 +61,7 @@ def _true_ends(plane: Plane, events: Events, rows: Ints) -> Ints:
     linked = np.flatnonzero((links[found] == wanted) & (wanted != ABSENT))
     marks = marks[found[linked]]
     ends = events.start[marks]
-    tasks = events[plane.named(TASK_START.__eq__)[events.name]]
+    tasks = events[plane.named(_TASK_START.__eq__)[events.name]]
     op_lines = events.line[rows]
     for line, mine in groups(events.line[marks]):
         task_starts = np.sort(np.append(tasks.start[tasks.line == line], ABSENT))
@@ -77,14 +77,11 @@ def _true_ends(plane: Plane, events: Events, rows: Ints) -> Ints:
 def _xla_ops(plane: Plane, events: Events, rows: Ints, end: Ints, table: OpTable) -> list[Ints]:
     columns = (events.name[rows], events.stat("program_id", rows), events.stat("hlo_module", rows))
     first, kinds = distinct_rows(*columns)
-    numbers = [
-        table.number(
-            OpInfo(
-                plane.names[name], None if key == ABSENT else program_id(key), plane.text(module)
-            )
-        )
-        for name, key, module in zip(*(column[first].tolist() for column in columns), strict=True)
-    ]
+    examples = zip(*(column[first].tolist() for column in columns), strict=True)
+    numbers = table.numbers(
+        OpInfo(plane.names[name], None if key == ABSENT else program_id(key), plane.text(module))
+        for name, key, module in examples
+    )
     start = events.start[rows]
     self_ps = end - start
     # A loop's body runs on any thread, so its own time is what no other op accounts for.
@@ -96,7 +93,7 @@ def _xla_ops(plane: Plane, events: Events, rows: Ints, end: Ints, table: OpTable
             return times - (others.seconds_before(times) * PS_PER_S).astype(np.int64)
 
         self_ps[loops] = self_times(uncovered(start[loops]), uncovered(end[loops]))
-    return [np.array(numbers, np.int64)[kinds], start, end, self_ps, events.stat("run_id", rows)]
+    return [numbers[kinds], start, end, self_ps, events.stat("run_id", rows)]
 
 
 def _tensorflow_ops(plane: Plane, events: Events, table: OpTable) -> list[Ints]:
@@ -124,7 +121,7 @@ def _portable_type(op_type: str) -> str:
 
 
 def _without_dispatch(plane: Plane, events: Events, ops: Events) -> Events:
-    """An eager op's event has its name, and the kernel's event inside it has its own time."""
+    """Narrow each eager op to the kernel event inside it, which leaves out its dispatch."""
     eager = plane.named(_EAGER_OP.fullmatch)[ops.name]
     kernels = events[plane.named("EagerKernelExecute".__eq__)[events.name]]
     for line, rows in groups(np.where(eager, ops.line, -1)):

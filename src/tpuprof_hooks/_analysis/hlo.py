@@ -77,13 +77,13 @@ def category_of(instruction: HloInstructionProto) -> str:
 
 
 class _MainOp(NamedTuple):
-    # The least is the best: the outermost op, and of those a matmul or a convolution.
+    # The lowest rank wins: the outermost op, and among those a matmul or a convolution.
     rank: tuple[int, bool]
     metadata: OpMetadata
 
 
 def _best(candidates: Iterable[_MainOp | None]) -> _MainOp | None:
-    """Of equals, the last."""
+    """The candidate with the lowest rank. The last one wins a tie."""
     return min(reversed([c for c in candidates if c]), key=lambda c: c.rank, default=None)
 
 
@@ -151,7 +151,7 @@ class Program:
         return _best(self._main_op_in(key, depth + 1) for key in called)
 
     def _main_op_in(self, key: int, depth: int) -> _MainOp | None:
-        """Remembered, since in a damaged program every op may call its own computation."""
+        """It is cached, because in a damaged program every op may call its own parent."""
         if (key, depth) not in self._main_ops:
             inside = self.computations[key].instructions if key in self.computations else ()
             self._main_ops[key, depth] = _best(self._main_op(i, depth) for i in inside)
@@ -187,8 +187,6 @@ class Program:
 def read_programs(space: Space) -> dict[str, Program]:
     """Programs by id. The id is the number in the name; the metadata's key is something else."""
     plane = space.plane("/host:metadata")
-    if plane is None:
-        return {}
     programs = {}
     for metadata in plane.metadata:
         name, key = split_program_name(metadata.name)

@@ -32,7 +32,7 @@ _MISSING_ADVICE = "See that host's log. Findings here cover the other hosts only
 
 
 def compare(hosts: Sequence[Summary], problems: Sequence[str] = ()) -> JobSummary:
-    """Look for stragglers and missing ranks. `problems` are sentences about hosts that gave no summary."""
+    """Find stragglers and missing ranks. Each of `problems` says why a host gave no summary."""
     ordered = sorted(hosts, key=lambda host: (host.rank is None, host.rank, host.host or ""))
     findings = [*_stragglers(ordered), *(incomplete(text, _MISSING_ADVICE) for text in problems)]
     if missing := missing_ranks(ordered):

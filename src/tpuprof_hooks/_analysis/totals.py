@@ -81,27 +81,18 @@ def device_totals(profile: Profile, span: Intervals) -> tuple[Device, ...]:
         info = infos.get(work.name, DeviceInfo(""))
         if not profile.observations:
             span = Intervals.of(work.busy.start[:1], work.busy.end[-1:])
-        seconds = span.seconds
-        devices.append(
-            Device(
-                name=work.name,
-                kind=info.kind or work.kind,
-                busy_s=work.busy.seconds,
-                idle_fraction=1 - (work.busy & span).seconds / seconds if seconds else None,
-                flop_utilization=_share(profile, work, span, "flops", work.peak_flops_per_s),
-                bandwidth_utilization=_share(
-                    profile, work, span, "memory_bytes", work.peak_bytes_per_s
-                ),
-                peak_memory_bytes=info.peak_memory_bytes or peaks.get(work.name),
-            )
-        )
+        idle = 1 - (work.busy & span).seconds / span.seconds if span.seconds else None
+        flops = _utilization(profile, work, span, "flops", work.peak_flops_per_s)
+        bandwidth = _utilization(profile, work, span, "memory_bytes", work.peak_bytes_per_s)
+        kind, peak = info.kind or work.kind, info.peak_memory_bytes or peaks.get(work.name)
+        devices.append(Device(work.name, kind, work.busy.seconds, idle, flops, bandwidth, peak))
     return tuple(devices)
 
 
-def _share(
+def _utilization(
     profile: Profile, work: DeviceWork, span: Intervals, amount: str, peak_per_s: float | None
 ) -> float | None:
-    """What the ops did in `span`, over what the device could have done."""
+    """The FLOPs or bytes of the ops in `span`, as a share of the device's peak."""
     if not peak_per_s or not span.seconds:
         return None
     counts = np.bincount(work.op[span.contains(work.start)], minlength=len(profile.ops)).tolist()

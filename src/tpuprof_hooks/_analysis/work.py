@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -59,6 +60,9 @@ class OpTable:
             self._numbers[op] = len(self.ops)
             self.ops.append(self._completed(op))
         return self._numbers[op]
+
+    def numbers(self, ops: Iterable[OpInfo]) -> Ints:
+        return np.array([self.number(op) for op in ops], np.int64)
 
     def _completed(self, op: OpInfo) -> OpInfo:
         program = self.programs.get(op.program_id or "")

@@ -1,6 +1,5 @@
 """Reads an XSpace: its planes, and each plane's events as one table."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -97,7 +96,7 @@ class Plane:
         self.name = proto.name
         self.lines: Sequence[XLine] = list(proto.lines)
         self.stats = stat_values(proto, proto.stats)
-        self.origin_ns = origin_ns
+        self._origin_ns = origin_ns
         self._ids = np.array(sorted(proto.event_metadata), np.int64)
         self.metadata = [proto.event_metadata[key] for key in self._ids.tolist()]
         self.names = [metadata.name for metadata in self.metadata]
@@ -140,7 +139,7 @@ class Plane:
         size = done = 0
         for index in chosen if total else ():
             line = self.lines[index]
-            line_ps = (line.timestamp_ns - self.origin_ns) * 1000
+            line_ps = (line.timestamp_ns - self._origin_ns) * 1000
             if line.events and abs(line_ps) >= 2**61:
                 raise CaptureError("a line's timestamp is out of range")
             for first in range(0, len(line.events), _BATCH_EVENTS):
@@ -161,13 +160,12 @@ class Plane:
                 size, done = stop, done + len(raw)
                 if progress:
                     progress(done / total)
+        columns = {stat: column[:size] for stat, column in columns.items()}
         line_of, position, name, start, end = table[:, :size]
-        return Events(
-            line_of, position, name, start, end, {k: v[:size] for k, v in columns.items()}
-        )
+        return Events(line_of, position, name, start, end, columns)
 
     def _intern(self, text: bytes) -> int:
-        """An id for a text that is written in place. Being negative, it is no reference's id."""
+        """An id for a stat's inline text. It is negative, so it cannot equal a reference's id."""
         if text not in self._interned:
             self._interned[text] = -1 - len(self._interned)
             self._texts[self._interned[text]] = text.decode(errors="replace")
@@ -187,10 +185,8 @@ class Space:
         # The Unix time of picosecond 0. Old captures do not have it.
         self.start_unix_ns = origin_ns or start_time_ns(proto)
         self.planes = [Plane(plane, origin_ns) for plane in proto.planes]
+        self.host = self.plane(HOST_PLANE)
 
-    def plane(self, name: str) -> Plane | None:
-        return next((plane for plane in self.planes if plane.name == name), None)
-
-    @functools.cached_property
-    def host(self) -> Plane:
-        return self.plane(HOST_PLANE) or Plane(XPlane(), 0)
+    def plane(self, name: str) -> Plane:
+        """The first plane with this name, or an empty one."""
+        return next((plane for plane in self.planes if plane.name == name), Plane(XPlane(), 0))

@@ -83,12 +83,8 @@ def _parser() -> argparse.ArgumentParser:
     sub = command(_diff, "say what changed between two captures")
     sub.add_argument("before")
     sub.add_argument("after")
-    sub.add_argument(
-        "--fail-over",
-        type=_percent,
-        metavar="PERCENT",
-        help="exit 1 if the step got that much slower",
-    )
+    gate = "exit 1 if the step got that much slower"
+    sub.add_argument("--fail-over", type=_percent, metavar="PERCENT", help=gate)
 
     capture = command(_capture, "capture from running jobs")
     capture.add_argument("addresses", nargs="+", metavar="ADDRESS", help="host:port of each host")
@@ -136,9 +132,13 @@ def _read(path: str) -> Summary | JobSummary:
         return summarize(path, progress=advance)
 
 
+def _print_json(value: object) -> None:
+    print(json.dumps(to_plain(value), indent=1))
+
+
 def _show(report: Summary | JobSummary, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(report.to_dict(), indent=1))
+        _print_json(report)
     else:
         from tpuprof_hooks._report.terminal import print_summary
 
@@ -163,7 +163,7 @@ def _diff(args: argparse.Namespace) -> int:
 
     result = diff(_read(args.before), _read(args.after))
     if args.json:
-        print(json.dumps(to_plain(result), indent=1))
+        _print_json(result)
     else:
         print_diff(result)
     if args.fail_over is None:
@@ -218,7 +218,7 @@ def _status(args: argparse.Namespace) -> int:
         if isinstance(failure, RemoteError):
             _complain(failure)
     if args.json:
-        print(json.dumps(to_plain(statuses), indent=1))
+        _print_json(statuses)
     elif results:
         _print_jobs(statuses)
     else:

@@ -1,4 +1,4 @@
-"""A function is compiled again."""
+"""Finds functions that are compiled again after the job has warmed up."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from tpuprof_hooks._analysis.activity import Timed, covered
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._analysis.host import program_key
 from tpuprof_hooks._analysis.profile import Profile
+from tpuprof_hooks._analysis.totals import op_totals, totals_by
 from tpuprof_hooks.summary import Finding
 
 _ADVICE = "Pad or bucket inputs to a few fixed shapes, and keep static arguments the same."
@@ -31,8 +32,8 @@ def recompilation(thresholds: Thresholds) -> Iterator[Finding]:
     its = [event for event in again if (event.name or "a function") == name]
     source = next((event.source for event in its if event.source), None)
     entries = np.searchsorted(timeline.steps.host_edges, [event.start for event in again], "right")
-    # Eager ops compile once for each new shape, whatever they are used for: at an epoch's end,
-    # say. That is a fault only when it goes on.
+    # An eager op compiles once for each new shape, for example at the end of an epoch. So a
+    # function other than the main one is reported only if it compiles in several steps.
     recurs = len(set(entries.tolist())) > 1
     if not (recurs or program_key(name) == _main_program(profile)) or not lost.any():
         return
@@ -43,7 +44,8 @@ def recompilation(thresholds: Thresholds) -> Iterator[Finding]:
     change, same_shapes = _change(profile, program_key(name))
     what += f"; {change}" if change else ""
     advice = _NEW_FUNCTION_ADVICE if same_shapes else _ADVICE
-    yield thresholds.finding("recompilation", lost, what, advice, source, warning=thresholds.matters(lost))
+    warning = thresholds.matters(lost)
+    yield thresholds.finding("recompilation", lost, what, advice, source, warning=warning)
 
 
 def _compiled_again(thresholds: Thresholds) -> list[Timed]:
@@ -78,31 +80,27 @@ def _compiled_again(thresholds: Thresholds) -> list[Timed]:
 
 def _main_program(profile: Profile) -> str | None:
     """The key of the function that the loop spends most time calling or running."""
-    time_of: Counter[str] = Counter()
-    for device in profile.devices:
-        totals = np.bincount(device.op, device.self_ps)
-        for index in np.flatnonzero(totals).tolist():
-            time_of[profile.ops[index].program or ""] += int(totals[index])
-    program = time_of.most_common(1)[0][0] if time_of else ""
+    programs = totals_by(op_totals(profile), lambda op: op.program or "?")
+    key = program_key(programs[0].name) if programs else ""
     calls = profile.host.calls
     keys = [program_key(function) for function in calls.functions]
-    if program_key(program) in keys or not keys:
-        return program_key(program)
+    if key in keys or not keys:
+        return key
     # TensorFlow's programs are not named after their functions.
     named = calls.function >= 0
     return keys[int(np.bincount(calls.function[named]).argmax())]
 
 
 def _change(profile: Profile, key: str) -> tuple[str | None, bool]:
-    """How the arguments of a function's last two programs differ, and if they do not."""
-    ids = sorted(profile.programs, key=int)
-    programs = [profile.programs[i] for i in ids]
+    """The first argument that differs in a function's last two programs, and whether none does."""
+    programs = [profile.programs[i] for i in sorted(profile.programs, key=int)]
     named = [p for p in programs if program_key(p.name) == key or f"inference_{key}_" in p.name]
     if len(named) < 2:
         return None, False
     before, after = named[-2].parameters(), named[-1].parameters()
-    if len(before) == len(after):
-        for (_, old), (name, new) in zip(before, after, strict=True):
-            if old != new:
-                return f"{name} changed from {old} to {new}", False
-    return None, bool(before) and len(before) == len(after)
+    if len(before) != len(after):
+        return None, False
+    for (_, old), (name, new) in zip(before, after, strict=True):
+        if old != new:
+            return f"{name} changed from {old} to {new}", False
+    return None, bool(before)

@@ -1,11 +1,10 @@
-"""What the device's own record shows, or fails to show."""
+"""Findings about the devices' own work, and about what is missing from a capture."""
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._analysis.profile import Profile
+from tpuprof_hooks._analysis.totals import op_totals
 from tpuprof_hooks._model.observations import incomplete
 from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import Finding, Op, Total
@@ -15,13 +14,13 @@ _DOMINANT_SHARE = 0.50
 
 
 def collective_bound(thresholds: Thresholds) -> Iterator[Finding]:
-    timeline = thresholds.timeline
-    lost = timeline.parts["collective_s"]
+    lost = thresholds.timeline.parts["collective_s"]
     if thresholds.share(lost) < _COLLECTIVE_SHARE or not thresholds.matters(lost):
         return
-    ops = timeline.profile.ops
-    totals = sum(np.bincount(d.op, d.self_ps, len(ops)) for d in timeline.profile.devices)
-    slowest = ops[int(np.argmax(totals * np.array([op.is_collective for op in ops])))]
+    collectives = (
+        total for total in op_totals(thresholds.timeline.profile) if total.info.is_collective
+    )
+    slowest = max(collectives, key=lambda total: total.self_time_s).info
     what = f"in collectives that no compute hides, most of all {slowest.name[:80]}"
     what += f" from {slowest.source}" if slowest.source else ""
     advice = (

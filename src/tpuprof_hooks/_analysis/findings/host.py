@@ -1,4 +1,4 @@
-"""The training thread holds the device up."""
+"""Finds the ways in which the training thread keeps the devices waiting."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,6 @@ from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import Finding
 
 _MANY_CALLS = 12
-_DISPATCH_SHARE = 0.25
 # Collections are timed exactly, so a busy machine cannot fake a short one.
 _GC_BURST_S = 0.005
 _LONG_COLLECTION_S = 0.5
@@ -23,8 +22,8 @@ def host_sync(thresholds: Thresholds) -> Iterator[Finding]:
     blocked = waits >= np.maximum(0.1 * timeline.per_entry(timeline.busy), 1e-4)
     if blocked.sum() < max(2, len(waits) / 2):
         return
-    # Had the host not waited, it could have done that much of its own work meanwhile. The
-    # device's queue would even the steps out, so a short one gains as much as the mean.
+    # Without the wait, the host could have overlapped that much of its own work with the device's.
+    # The queue would even the steps out, so a step with a short wait gains the mean wait.
     idle = timeline.per_entry(timeline.exposed(timeline.span - host.paused - host.compile))
     lost = np.minimum(np.where(blocked, np.maximum(waits, waits.mean()), waits), idle)
     place = next(iter(host.places_in(host.sync)), Place("sync"))
@@ -40,7 +39,8 @@ def host_sync(thresholds: Thresholds) -> Iterator[Finding]:
     waited = units.duration(float(waits.sum()) / thresholds.step_count)
     what = f"lost because the loop blocks on a device value{f' in {source}' if source else ''}"
     what += f" for {waited} per step, so host and device take turns"
-    yield thresholds.finding("host_sync", lost, what, advice, source, warning=thresholds.matters(lost))
+    warning = thresholds.matters(lost)
+    yield thresholds.finding("host_sync", lost, what, advice, source, warning=warning)
 
 
 def host_stall(thresholds: Thresholds) -> Iterator[Finding]:
@@ -95,8 +95,8 @@ def dispatch_bound(thresholds: Thresholds) -> Iterator[Finding]:
     # Launching the ops of an eager call is part of its cost, so queued time counts here.
     time = host.dispatch - timeline.busy
     lost = timeline.per_entry(time)
-    healthy = float(lost.sum() + timeline.per_entry(timeline.busy - host.paused).sum())
-    if usual < _MANY_CALLS or lost.sum() < _DISPATCH_SHARE * healthy or thresholds.share(lost) < 0.05:
+    device_s = timeline.per_entry(timeline.busy - host.paused).sum()
+    if usual < _MANY_CALLS or lost.sum() < device_s / 3 or thresholds.share(lost) < 0.05:
         return
     source = host.source_in(time)
     what = f"dispatching {usual:,} small calls one by one"

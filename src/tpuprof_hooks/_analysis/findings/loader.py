@@ -1,4 +1,4 @@
-"""The device waits for data."""
+"""Finds time in which the devices wait for data, and the loader or stage that causes it."""
 
 from collections.abc import Iterator
 
@@ -50,7 +50,7 @@ def loader_source(timeline: Timeline, waits: Intervals) -> tuple[Source | None, 
 
 
 def _slow_stage(thresholds: Thresholds, waits: Intervals) -> str | None:
-    """The stage that was at work during the waits while none of its inputs was."""
+    """The tf.data stage that spent the most of the waits on its own work, not on its inputs."""
     stages = thresholds.timeline.profile.host.dataset_stages()
     seen = thresholds.timeline.profile.observations
     if seen and seen.hints.loader and any(path.endswith("Generator") for path in stages):

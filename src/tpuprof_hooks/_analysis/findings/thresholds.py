@@ -7,17 +7,18 @@ from tpuprof_hooks._analysis.timeline import Timeline
 from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import Finding, FindingKind, Source
 
-# A cause counts when it takes this share of what the steps would last without the other causes.
-SHARE = 0.10
-# A busy machine takes a few milliseconds from any step, wherever the thread happens to be. So
-# the loss has to show in the median step, or come in bursts that are larger than that.
+# A cause must take this share of the time that the steps would last without the other causes.
+_SHARE = 0.10
+# A busy machine takes a few milliseconds from any step. So the loss must also be steady, which
+# is measured in the median step, or come in long bursts that add up to three times the shortest.
 _STEADY_S = 0.002
 _SMALL_STEADY_S, _SMALL_STEADY_SHARE = 0.001, 0.40
-_BURST_S = 0.015
-_ALL_BURSTS_S = 0.045
+_BURST_S, _FEWEST_BURSTS = 0.015, 3
 
 
 class Thresholds:
+    """A loss is an array of seconds for each entry, which is a step or a call of several."""
+
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
         self.host = host = timeline.host
@@ -35,8 +36,8 @@ class Thresholds:
     def lost(self, time: Intervals) -> Floats:
         """How long the devices waited for some host time, in each entry.
 
-        A step that begins with an empty queue shows host time that the others hide. That is
-        our doing or an epoch's end, so up to one step's device work of it is not counted.
+        A step that begins with an empty queue shows host time that other steps hide. Our fence
+        or a pause emptied the queue, so up to one step's device work of that is not counted.
         """
         lost = self.timeline.per_entry(self.timeline.exposed(time))
         others = np.delete(lost, self._refills)
@@ -46,12 +47,12 @@ class Thresholds:
             lost[self._refills] = np.maximum(shown - self._usual_work_s, usual)
         return lost
 
-    def matters(self, lost: Floats, *, share: float = SHARE, burst_s: float = _BURST_S) -> bool:
+    def matters(self, lost: Floats, *, share: float = _SHARE, burst_s: float = _BURST_S) -> bool:
         def share_of(seconds: float) -> float:
             return seconds / (self._healthy_s + seconds) if seconds else 0.0
 
         bursts = float(lost[lost >= burst_s].sum())
-        if bursts >= _ALL_BURSTS_S * burst_s / _BURST_S and share_of(bursts) >= share:
+        if bursts >= _FEWEST_BURSTS * burst_s and share_of(bursts) >= share:
             return True
         median = float(np.median(lost / self._counts)) if len(lost) > 1 else 0.0
         steady = share_of(median * self.step_count)
@@ -60,26 +61,9 @@ class Thresholds:
         )
 
     def share(self, lost: Floats) -> float:
-        """The share of the steps' time, pauses aside."""
+        """A loss as a share of the steps' time without their pauses."""
         total = self.timeline.durations.sum() - (self.host.paused & self.timeline.span).seconds
         return float(lost.sum() / total) if total > 0 else 0.0
-
-    def steps(self, lost: Floats) -> tuple[int, ...]:
-        """The steps that have a real part in a loss."""
-        steps = self.timeline.steps
-        affected = (lost > 0) & (lost >= 0.25 * lost.mean())
-        entries = zip(steps.numbers, steps.counts, affected.tolist(), strict=False)
-        return tuple(n for first, count, hit in entries if hit for n in range(first, first + count))
-
-    def cost(self, lost: Floats) -> str:
-        """Such as "29.8 ms per step", or "120 ms in steps 4, 9"."""
-        steps = self.steps(lost)
-        total = float(lost.sum())
-        if not steps:
-            return units.duration(total)
-        if len(steps) > 1 and len(steps) >= 0.75 * self.step_count:
-            return f"{units.duration(total / self.step_count)} per step"
-        return f"{units.duration(total)} in {units.numbered('step', steps)}"
 
     def finding(
         self,
@@ -91,13 +75,19 @@ class Thresholds:
         *,
         warning: bool = True,
     ) -> Finding:
-        """A finding whose message is the cost followed by `what`."""
+        """A finding whose message is the cost, such as "29.8 ms per step", and then `what`."""
+        marks, total_s = self.timeline.steps, float(lost.sum())
+        affected = (lost > 0) & (lost >= 0.25 * lost.mean())
+        entries = zip(marks.numbers, marks.counts, affected.tolist(), strict=False)
+        steps = tuple(
+            n for first, count, hit in entries if hit for n in range(first, first + count)
+        )
+        cost = units.duration(total_s)
+        if len(steps) > 1 and len(steps) >= 0.75 * self.step_count:
+            cost = f"{units.duration(total_s / self.step_count)} per step"
+        elif steps:
+            cost += f" in {units.numbered('step', steps)}"
+        message = f"{cost} {what}."
         return Finding(
-            kind,
-            "warning" if warning else "info",
-            f"{self.cost(lost)} {what}.",
-            advice,
-            self.steps(lost),
-            float(lost.sum()),
-            source,
+            kind, "warning" if warning else "info", message, advice, steps, total_s, source
         )

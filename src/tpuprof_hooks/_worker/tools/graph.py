@@ -5,12 +5,11 @@ import numpy as np
 from tpuprof_hooks._analysis.hlo import Program, shape_text
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._wire.graph_pb2 import DeviceStepStats, GraphDef, RunMetadata
-from tpuprof_hooks._worker.tools.op_profile import by_program
+from tpuprof_hooks._worker.tools.op_profile import programs_that_ran
 
 
 def graphs(profile: Profile) -> list[GraphDef]:
-    ran = [key for key in by_program(profile) if key in profile.programs]
-    return [_graph(profile.programs[key], key) for key in ran if key is not None]
+    return [_graph(program, key) for key, program in programs_that_ran(profile).items()]
 
 
 def _graph(program: Program, key: str) -> GraphDef:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from tpuprof_hooks._analysis.hlo import shape_text
+from tpuprof_hooks._analysis.hlo import Program, shape_text
 from tpuprof_hooks._analysis.intervals import PS_PER_S
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._analysis.totals import OpTotal, op_totals
@@ -15,7 +15,7 @@ from tpuprof_hooks._wire.op_profile_pb2 import Node
 _DEEPEST_SCOPE = 24
 
 
-def by_program(profile: Profile) -> dict[str | None, list[OpTotal]]:
+def _by_program(profile: Profile) -> dict[str | None, list[OpTotal]]:
     """The ops of each program that ran, the longest-running first."""
     programs: dict[str | None, list[OpTotal]] = defaultdict(list)
     for total in op_totals(profile):
@@ -23,23 +23,27 @@ def by_program(profile: Profile) -> dict[str | None, list[OpTotal]]:
     return dict(sorted(programs.items(), key=lambda item: -_seconds(item[1])))
 
 
+def programs_that_ran(profile: Profile) -> dict[str, Program]:
+    """The programs whose HLO is in the capture, by id, the longest-running first."""
+    return {key: profile.programs[key] for key in _by_program(profile) if key in profile.programs}
+
+
 def build(profile: Profile) -> op_profile_pb2.Profile:
     result = op_profile_pb2.Profile()
-    ops = next(iter(by_program(profile).values()), None)
+    ops = next(iter(_by_program(profile).values()), None)
     if not ops:
         return result
     trees = _Trees(profile, _seconds(ops))
     trees.fill(result.by_category, "by_category", ops, lambda op: [op.category or "unknown"])
     for category in result.by_category.children:
         category.category.SetInParent()
-    trees.fill(
-        result.by_program,
-        ops[0].info.program or "by_program",
-        ops,
-        lambda op: op.scope.split("/")[:_DEEPEST_SCOPE] if op.scope else [],
-    )
+    trees.fill(result.by_program, ops[0].info.program or "by_program", ops, _scope_path)
     result.by_program_structure.CopyFrom(result.by_program)
     return result
+
+
+def _scope_path(op: OpInfo) -> list[str]:
+    return op.scope.split("/")[:_DEEPEST_SCOPE] if op.scope else []
 
 
 def _seconds(ops: list[OpTotal]) -> float:

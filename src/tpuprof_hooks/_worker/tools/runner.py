@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from google.protobuf import json_format
+from google.protobuf.json_format import MessageToJson
 
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._options import catalog
@@ -24,10 +24,8 @@ class ToolRunner:
 
     @functools.cached_property
     def _trace(self) -> Trace:
-        request = self._request
-        return trace.build(
-            self._profile.space, request.max_events, request.opts.include_dataset_ops
-        )
+        most, with_data = self._request.max_events, self._request.opts.include_dataset_ops
+        return trace.build(self._profile.space, most, with_data)
 
     @functools.cached_property
     def _op_profile(self) -> op_profile_pb2.Profile:
@@ -47,9 +45,8 @@ class ToolRunner:
 
     def run(self, capture: Path, host: str, results: Path) -> dict[str, ToolStatus]:
         """Write each result into `results`. `capture` is the profile's file."""
-        programs = self._profile.programs
-        ran = (key for key in op_profile.by_program(self._profile) if key in programs)
-        main = next((f"{programs[key].name}({key})" for key in ran if key), None)
+        ran = op_profile.programs_that_ran(self._profile)
+        main = next((f"{program.name}({key})" for key, program in ran.items()), None)
         bridge = xprof_bridge.XprofBridge(capture, host, results.parent / "xprof", main)
         statuses = {}
         for tool in self._request.tools:
@@ -70,11 +67,7 @@ class ToolRunner:
             as_json = output_format == "json"
             if tool == "op_profile":
                 tree = self._op_profile
-                data = (
-                    json_format.MessageToJson(tree).encode()
-                    if as_json
-                    else tree.SerializeToString()
-                )
+                data = MessageToJson(tree).encode() if as_json else tree.SerializeToString()
                 status = status if self._profile.devices else _NO_OPS
             elif tool == "trace_viewer":
                 data = trace.to_json(self._trace) if as_json else self._trace.SerializeToString()
