@@ -99,7 +99,8 @@ def test_a_pause_and_the_refill_of_the_queue_after_it_are_not_lost(phase):
         job.call(100)
         if number == 102:
             job.let_the_device_finish()
-            job.pause(600, phase)
+            with job.paused(phase):
+                job.work(600)
     assert job.findings() == []
     summary = summarize(job.save())
     assert sum(step.input_wait_s for step in summary.steps) == pytest.approx(0.18)
@@ -203,6 +204,16 @@ def test_compiles_at_the_start_of_a_run_are_expected(at, reported):
 def test_another_function_counts_only_if_it_keeps_compiling(repeated, at, warns):
     job = interrupted(lambda job: job.compile(200, "concatenate", repeated), at)
     assert warnings(job) == ["recompilation"] * warns
+
+
+def test_a_compile_in_a_pause_is_not_counted():
+    def evaluate(job):
+        with job.paused("eval"):
+            job.compile(200, "evaluate")
+        job.compile(100)
+
+    (finding,) = interrupted(evaluate, [104]).findings()
+    assert "compiling step again, called from" in finding.message
 
 
 def reading(work_ms, at=ALL_STEPS):

@@ -10,6 +10,8 @@ The host does one thing after another. The device runs each call's op when the c
 returned and the op before it is done.
 """
 
+import contextlib
+
 from tpuprof_hooks import summarize
 from tpuprof_hooks._model import observation_plane
 from tpuprof_hooks._model.observations import HostEvent, Observations, Place, Samples, StepMark
@@ -63,8 +65,11 @@ class ScriptedJob:
     def collect(self, ms, explicit):
         self._timed("gc", ms, Place("user", SAVER), repeated=explicit)
 
-    def pause(self, ms, phase=None):
-        self._timed("pause", ms, Place("user", SAVER), name=phase)
+    @contextlib.contextmanager
+    def paused(self, phase=None):
+        start = self.now
+        yield
+        self._events.append(HostEvent("pause", _ns(start), _ns(self.now), phase))
 
     def work(self, ms, source=SAVER):
         """The user's own code. With no source, no stack sample sees it."""
