@@ -6,18 +6,20 @@ import json
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO, cast
 
 from tpuprof_hooks._util import units
 from tpuprof_hooks._util.records import to_plain
 from tpuprof_hooks._util.version import __version__
+from tpuprof_hooks.cli.output import SafeOutput
 from tpuprof_hooks.errors import CaptureError, OptionError, RemoteError
 from tpuprof_hooks.summary import Capture, JobSummary, Summary
 
 if TYPE_CHECKING:
-    from tpuprof_hooks.client import Client
+    from tpuprof_hooks.client import Client, Status
 
 _SLOWER, _FAILED, _INTERRUPTED = 1, 2, 130
 _PROGRESS_AFTER_S = 0.5
@@ -25,17 +27,31 @@ _PROGRESS_AFTER_S = 0.5
 
 def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    args = _parser().parse_args(arguments)
+    out, err = SafeOutput(sys.stdout), SafeOutput(sys.stderr)
+    with (
+        contextlib.redirect_stdout(cast(TextIO, out)),
+        contextlib.redirect_stderr(cast(TextIO, err)),
+    ):
+        args = _parser().parse_args(arguments)
+        status = _run(args)
+        if out.failure:
+            _complain(f"the output could not be written ({out.failure.strerror})")
+            # These two give no verdict: their output is their whole result.
+            if args.run is _summarize or (args.run is _diff and args.fail_over is None):
+                return _FAILED
+        return status
+
+
+def _run(args: argparse.Namespace) -> int:
     try:
         return int(args.run(args))
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except (CaptureError, OptionError, RemoteError, OSError) as error:
         _complain(error)
-        return _FAILED
+    except Exception:  # Left to Python, it would exit 1, which means "slower".
+        traceback.print_exc()
     except KeyboardInterrupt:
         return _INTERRUPTED
+    return _FAILED
 
 
 def _complain(problem: object) -> None:
@@ -61,18 +77,14 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     sub = command(_summarize, "explain a saved capture")
-    sub.add_argument("path", help="a .xplane.pb file, a capture's folder or a logdir; or their URL")
+    sub.add_argument("path", help="a capture, a summary, a folder or a logdir; or its URL")
     sub.add_argument("--html", type=Path, metavar="FILE", help="also write a page")
 
     sub = command(_diff, "say what changed between two captures")
     sub.add_argument("before")
     sub.add_argument("after")
-    sub.add_argument(
-        "--fail-over",
-        type=_percent,
-        metavar="PERCENT",
-        help="exit 1 if the step got that much slower",
-    )
+    gate = "exit 1 if the step got that much slower"
+    sub.add_argument("--fail-over", type=_percent, metavar="PERCENT", help=gate)
 
     capture = command(_capture, "capture from running jobs")
     capture.add_argument("addresses", nargs="+", metavar="ADDRESS", help="host:port of each host")
@@ -95,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextlib.contextmanager
 def _progress(doing: str) -> Iterator[Callable[[float], None]]:
-    """On a terminal, a bar that appears when the work turns out to be slow."""
+    """Show a progress bar on a terminal. For reading, it appears only if that is slow."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return
@@ -120,9 +132,13 @@ def _read(path: str) -> Summary | JobSummary:
         return summarize(path, progress=advance)
 
 
+def _print_json(value: object) -> None:
+    print(json.dumps(to_plain(value), indent=1))
+
+
 def _show(report: Summary | JobSummary, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(report.to_dict(), indent=1))
+        _print_json(report)
     else:
         from tpuprof_hooks._report.terminal import print_summary
 
@@ -145,14 +161,16 @@ def _diff(args: argparse.Namespace) -> int:
     from tpuprof_hooks._analysis.diff import diff
     from tpuprof_hooks._report.terminal import print_diff
 
-    # The hosts of a synchronous job have one step time, so the first stands for them.
-    reports = (_read(path) for path in (args.before, args.after))
-    result = diff(*(r.hosts[0] if isinstance(r, JobSummary) else r for r in reports))
+    result = diff(_read(args.before), _read(args.after))
     if args.json:
-        print(json.dumps(to_plain(result), indent=1))
+        _print_json(result)
     else:
         print_diff(result)
-    if args.fail_over is not None and result.change_percent > args.fail_over:
+    if args.fail_over is None:
+        return 0
+    for finding in result.incomplete:  # A gate's output is often thrown away.
+        _complain(f"{finding.kind}: {finding.message}")
+    if result.change_percent > args.fail_over:
         _complain(
             f"the step is {result.change_percent:.1f}% slower; the limit is {args.fail_over:g}%"
         )
@@ -191,8 +209,6 @@ def _capture(args: argparse.Namespace) -> int:
 
 
 def _status(args: argparse.Namespace) -> int:
-    from tpuprof_hooks._report.tables import jobs
-    from tpuprof_hooks._report.terminal import print_tables
     from tpuprof_hooks.client import Status, local_jobs, status_of_all
 
     with _clients(args, args.addresses or local_jobs()) as clients:
@@ -202,9 +218,21 @@ def _status(args: argparse.Namespace) -> int:
         if isinstance(failure, RemoteError):
             _complain(failure)
     if args.json:
-        print(json.dumps(to_plain(statuses), indent=1))
+        _print_json(statuses)
     elif results:
-        print_tables([jobs(statuses)])
+        _print_jobs(statuses)
     else:
         print("No jobs of yours are running on this machine.")
     return _FAILED if args.addresses and len(statuses) < len(results) else 0
+
+
+def _print_jobs(jobs: Sequence["Status"]) -> None:
+    from tpuprof_hooks._report.tables import UNKNOWN, Table, time_cell
+    from tpuprof_hooks._report.terminal import print_tables
+
+    rows = []
+    for job in jobs:
+        step, pace = UNKNOWN if job.step is None else str(job.step), time_cell(job.step_time_s)
+        rows.append([job.address, job.state, step, pace, str(job.rank), str(job.pid), job.program])
+    headers = ("address", "state", "step>", "step time>", "rank>", "pid>", "program")
+    print_tables([Table("", headers, rows)])
