@@ -19,6 +19,7 @@ import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 from tpuprof_hooks._analysis import hosts
 from tpuprof_hooks._analysis.diff import diff
@@ -149,7 +150,9 @@ def read(data, is_summary):
     if is_summary:
         return parse_summary(data)
     profile = read_profile(parse_xspace(data))
-    summary = explain(profile)
+    # A rule that fails on damage is a fault, although diagnose() would contain it.
+    with mock.patch("tpuprof_hooks._analysis.findings.describe", side_effect=AssertionError):
+        summary = explain(profile)
     ToolRunner(profile, ProfileRequest(max_events=500)).reply_fields(full=True)
     return summary
 

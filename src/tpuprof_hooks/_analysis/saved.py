@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from tpuprof_hooks._analysis import hosts
+from tpuprof_hooks._analysis.assemble import assemble
 from tpuprof_hooks._analysis.explain import explain
 from tpuprof_hooks._analysis.profile import read_profile
 from tpuprof_hooks._analysis.xspace import Progress, parse_xspace
+from tpuprof_hooks._model import observation_plane
 from tpuprof_hooks._util import units
 from tpuprof_hooks._util.console import describe
 from tpuprof_hooks._util.records import from_plain
@@ -124,6 +126,8 @@ def _read(file: Location, progress: Progress | None = None) -> Summary | JobSumm
         space = _parse(_content(file))
         if not isinstance(space, XSpace):
             return space
+        if observation_plane.unmerged(space):  # The job was killed before its analysis.
+            assemble(space)
         host = re.sub(r"(\.summary\.json|(\.xplane)?(\.pb)?)(\.gz)?$", "", file.name)
         parts = str(file).replace(os.sep, "/").split("/")
         session_id = parts[-2] if tuple(parts[-4:-2]) == PROFILE_FOLDER else None

@@ -196,7 +196,6 @@ class Recording:
                 self._stop_native()
         except Exception as error:
             self._fail(error, "start" if state is State.STARTING else "stop")
-            error.__traceback__ = None  # A session that failed to stop records until it is freed.
         if state in ENDING:
             self._send(Event.STOPPED)
         elif state in FINAL:
@@ -238,9 +237,11 @@ class Recording:
         return max(min(left_s, self.budget.next_check_s), 0)
 
     def _end_at(self, limit: str, option: str | None) -> None:
-        self.end(problem := f"Recording ended at {limit}.")
         advice = f"Capture fewer steps{f', or raise {option}' if option else ''}."
-        self._console.warn_once(f"limit {option}", f"{problem} {advice}")
+        self._console.warn_once(
+            f"limit {option}", problem := f"Recording ended at {limit}. {advice}"
+        )
+        self.end(problem)
 
     def _stop_native(self) -> None:
         native, self._native = self._native, None

@@ -125,6 +125,15 @@ def incomplete(message: str, advice: str = "Capture fewer steps.") -> Finding:
     return Finding("incomplete_capture", "warning", message, advice)
 
 
+def shortcomings(seen: Observations, steps_problem: str | None = None) -> list[Finding]:
+    """What the job itself knew to be missing, and a problem with the steps that analysis found."""
+    found = [incomplete(text, "The figures cover only the time before.") for text in seen.problems]
+    if problem := seen.steps_problem or steps_problem:
+        cause, _, remedy = problem.rpartition(". ")
+        found.append(incomplete(f"Step times cannot be measured: {cause}.", f"{remedy}."))
+    return found
+
+
 def bare_summary(seen: Observations) -> Summary:
     """What can be said of a capture without reading it."""
     return Summary(
@@ -136,6 +145,6 @@ def bare_summary(seen: Observations) -> Summary:
         trigger=seen.trigger,
         start_unix_ns=seen.start_ns,
         duration_s=(seen.end_ns - seen.start_ns) / 1e9,
-        findings=tuple(map(incomplete, seen.problems)),
+        findings=tuple(shortcomings(seen)),
         tools=seen.tools,
     )

@@ -112,8 +112,9 @@ def _options(levels: Levels) -> Any:
 def start_private(levels: Levels, folder: Path) -> Action:
     """It stops several times faster than the public one, because it writes no trace.json.gz."""
     session_class = _module("jaxlib._profiler").ProfilerSession
-    stop = functools.partial(session_class.stop, session_class(_options(levels)))
-    return lambda: (folder / "jax.xplane.pb").write_bytes(stop())
+    # A session that fails to stop records until it is freed, so the stop lets go of it.
+    stop, sessions = session_class.stop, [session_class(_options(levels))]
+    return lambda: (folder / "jax.xplane.pb").write_bytes(stop(sessions.pop()))
 
 
 def start_public(levels: Levels, folder: Path) -> Action:

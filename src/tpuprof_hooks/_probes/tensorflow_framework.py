@@ -78,9 +78,10 @@ def start_private(levels: Levels, folder: Path) -> Action:
         usual["device_tracer_level"] = levels.device
     changed = {k: value for k, value in _options(levels)._asdict().items() if value != usual[k]}
     session = _private()._pywrap_profiler.ProfilerSession()
-    stop: Action = session.export_to_tb
+    # A session that fails to stop records until it is freed, so the stop lets go of it.
+    stops = [session.export_to_tb]
     session.start(str(folder), changed)
-    return stop
+    return lambda: stops.pop()()
 
 
 def start_public(levels: Levels, folder: Path) -> Action:

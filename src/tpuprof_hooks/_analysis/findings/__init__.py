@@ -34,7 +34,7 @@ def diagnose(timeline: Timeline, ops: Sequence[Op], scopes: Sequence[Total]) -> 
             findings.append(incomplete(message, "Please report this, with the capture."))
 
     with checking("missing data"):
-        findings.extend(device.incomplete_capture(timeline.profile))
+        findings.extend(device.incomplete_capture(timeline.profile, timeline.steps.problem))
     with checking("dominant_op"):
         findings.extend(device.dominant_op(ops, scopes))
     if timeline.starved is not None:

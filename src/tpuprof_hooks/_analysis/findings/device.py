@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._analysis.totals import op_totals
-from tpuprof_hooks._model.observations import incomplete
+from tpuprof_hooks._model.observations import incomplete, shortcomings
 from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import Finding, Op, Total
 
@@ -47,10 +47,9 @@ def dominant_op(ops: Sequence[Op], scopes: Sequence[Total]) -> Iterator[Finding]
     yield Finding("dominant_op", "info", message, "Optimise this first.", source=top.source)
 
 
-def incomplete_capture(profile: Profile) -> Iterator[Finding]:
-    seen = profile.observations
-    for problem in seen.problems if seen else ():
-        yield incomplete(problem)
+def incomplete_capture(profile: Profile, steps_problem: str | None) -> Iterator[Finding]:
+    if seen := profile.observations:
+        yield from shortcomings(seen, steps_problem)
     proto = profile.space.proto
     reports = [*proto.errors, *(w for w in proto.warnings if "drop" in w or "limit" in w)]
     if reports:
