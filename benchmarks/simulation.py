@@ -51,6 +51,8 @@ DISPATCH = {
     "sync every 2": {"sync_every": 2},
     "sync every 10": {"sync_every": 10},
     "sync every 100": {"sync_every": 100},
+    "four programs a step, sync every 12": {"sync_every": 12, "programs": 4},
+    "four programs a step, sync every 100": {"sync_every": 100, "programs": 4},
     "hidden loader": {"sync_every": None, "host_s": 0.01},
     "hidden loader, sync every 50": {"sync_every": 50, "host_s": 0.01},
 }
@@ -60,12 +62,12 @@ def slowed(times, first, factor):
     return [time * factor if step >= first else time for step, time in enumerate(times)]
 
 
-def host_times(device_times, sync_every=1, host_s=0.00002):
+def host_times(device_times, sync_every=1, host_s=0.00002, programs=1):
     """For each step: the host's time, whether it read a device value, and the work left queued."""
-    now, done = 0.0, []
+    now, done, depth = 0.0, [], QUEUE_DEPTH // programs
     for step, seconds in enumerate(device_times):
         began = now
-        now = max(now + host_s, done[-QUEUE_DEPTH] if len(done) >= QUEUE_DEPTH else 0)
+        now = max(now + host_s, done[-depth] if len(done) >= depth else 0)
         done.append(max(now, done[-1] if done else 0) + seconds)
         waits = bool(sync_every) and step % sync_every == sync_every - 1
         now = done[-1] if waits else now

@@ -35,6 +35,9 @@ def tf_config(role, index):
         ({"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}, 3, 4),
         ({"PMI_RANK": "3", "PMI_SIZE": "4"}, 3, 4),
         ({"SLURM_PROCID": "3", "SLURM_NTASKS": "4"}, 3, 4),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_STEP_ID": "0"}, 0, 4),
+        # sbatch without srun
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, 0, 1),
         ({"TPU_WORKER_ID": "3"}, 3, None),
         ({"JOB_COMPLETION_INDEX": "0"}, 0, None),
         # Slurm started one launcher per machine, and that launcher started the processes.
@@ -76,6 +79,14 @@ def cluster(monkeypatch):
 
 def test_jax_knows_better_than_the_launcher(cluster):
     assert under(RANK="0", WORLD_SIZE="2") == Identity(2, 4)
+
+
+def test_a_running_backend_knows_better_than_initialize(cluster, monkeypatch):
+    devices = [SimpleNamespace(process_index=index) for index in range(4)]
+    backend = SimpleNamespace(platform="tpu", process_index=lambda: 3, devices=lambda: devices)
+    bridge = SimpleNamespace(_backends={"tpu": backend}, _default_backend=backend)
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
+    assert identity.current() == Identity(3, 4)
 
 
 def test_the_first_offer_wins(cluster):

@@ -10,7 +10,7 @@ import os
 import secrets
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from typing import Any, Self, TypeVar
 import grpc
 from opentelemetry.trace import SpanContext, TraceFlags
 
+from tpuprof_hooks._capture.plan import add_advanced_configuration
 from tpuprof_hooks._options import catalog, parsing
 from tpuprof_hooks._probes import identity
 from tpuprof_hooks._server import contract, registry
@@ -36,7 +37,7 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 _STATUS_TIMEOUT_S = 5.0
-# Every host has to hear of a window before it gets there, and it may be 32 steps ahead at once.
+# Every host has to hear of a window before it gets there, and it may run 32 steps ahead at once.
 _LEAD_S, _LEAD_STEPS, _UNKNOWN_LEAD_STEPS = 1.0, 2, 64
 _MOST_THREADS = 1024
 
@@ -131,6 +132,7 @@ class Client:
         duration_secs: float | None = None,
         tools: Iterable[str] = (),
         timeout_secs: float | None = None,
+        advanced_configuration: Mapping[str, str | int | bool] | None = None,
     ) -> Capture:
         """Capture the next `steps` whole steps, or else a duration (2 s by default)."""
         (result,) = capture_all(
@@ -140,6 +142,7 @@ class Client:
             duration_secs=duration_secs,
             tools=tools,
             timeout_secs=timeout_secs,
+            advanced_configuration=advanced_configuration,
         )
         if isinstance(result, RemoteError):
             raise result
@@ -209,6 +212,7 @@ def capture_all(
     duration_secs: float | None = None,
     tools: Iterable[str] = (),
     timeout_secs: float | None = None,
+    advanced_configuration: Mapping[str, str | int | bool] | None = None,
 ) -> list[Capture | RemoteError]:
     """Capture the hosts of one job at once: the same steps, one folder, one trace.
 
@@ -216,6 +220,8 @@ def capture_all(
     """
     root = _checked("logdir", logdir, Location.writable_logdir).profiles
     template = _request(steps, duration_secs, tools)
+    advanced = _checked("advanced_configuration", advanced_configuration, parsing.settings)
+    add_advanced_configuration(template.opts, advanced or {})
     parent = ambient_span() or SpanContext(
         secrets.randbits(128), secrets.randbits(64), True, TraceFlags(TraceFlags.SAMPLED)
     )

@@ -28,6 +28,14 @@ def test_step_times_are_the_device_s_however_the_host_runs_ahead(dispatch):
     assert statistics.median(times) == pytest.approx(0.015, rel=0.05)
     assert statistics.fmean(times) == pytest.approx(0.015, rel=0.05)
     assert (watched.stalls, watched.slowdowns) == ([], [])
+    assert min(times[200:1800]) > 0.015 / 2
+
+
+def test_the_queue_holds_programs_so_a_wait_beyond_them_is_a_stall():
+    times = [0.05] * 400
+    times[299] = 1.05  # Less than 32 steps take, and more than the 8 that fit in the queue.
+    ((step, lost),) = Watched().feed(host_times(times, sync_every=100, programs=4)).stalls
+    assert (step, lost) == (299, pytest.approx(1, abs=0.2))
 
 
 @pytest.mark.parametrize("series", SERIES)

@@ -43,14 +43,18 @@ def used_bytes() -> int:
     return 0
 
 
-def default_limit(root: Path = Path("/")) -> int:
-    """2 GB, or half of what is free on the machine or in its container."""
+def default_limit() -> int:
+    return max(min(_DEFAULT_BYTES, free_bytes() // 2), 1)
+
+
+def free_bytes(root: Path = Path("/")) -> int:
+    """What is free on the machine or in its container. Where that is unknown, it is plenty."""
 
     def number(file: str, key: str = "") -> int:
         words = (root / file).read_text().split()
         return int(words[words.index(key) + 1 if key else 0])
 
-    free = [2 * _DEFAULT_BYTES]
+    free = [2**62]
     with contextlib.suppress(OSError, ValueError):
         free.append(1024 * number("proc/meminfo", "MemAvailable:"))
     for limit, stats, key in (
@@ -59,7 +63,7 @@ def default_limit(root: Path = Path("/")) -> int:
     ):
         with contextlib.suppress(OSError, ValueError):
             free.append(number(f"sys/fs/cgroup/{limit}") - number(f"sys/fs/cgroup/{stats}", key))
-    return max(min(free) // 2, 1)
+    return min(free)
 
 
 def give_back() -> None:

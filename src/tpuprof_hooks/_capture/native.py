@@ -2,31 +2,39 @@
 
 import contextlib
 import shutil
+import socket
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tpuprof_hooks._capture.plan import BusyError
-from tpuprof_hooks._probes import frameworks
-from tpuprof_hooks._probes.framework import MOVED, Action, Framework, Levels, ProfilerEntry
+from tpuprof_hooks._probes import frameworks, identity, tensorflow_framework
+from tpuprof_hooks._probes.framework import MOVED, Action, Framework, ProfilerEntry, Settings
 from tpuprof_hooks._util.changes import Change, Kind, replace_attribute
 from tpuprof_hooks._util.console import Console
 from tpuprof_hooks._util.signals import suppress_failure
-from tpuprof_hooks._util.storage import temporary_folder
+from tpuprof_hooks._util.storage import Location, temporary_folder
 
 # The frameworks whose private session failed at its stop, which cannot be tried out beforehand.
 _private_has_changed: set[str] = set()
+# Pathways writes a trace only to this storage.
+_REPLACED_PROFILER_STORAGE = "gs://"
 
 
 class NativeProfilers:
     """The first framework is the one that has to work. Any other is a bonus."""
 
-    def __init__(self, wanted: list[Framework], levels: Levels, console: Console) -> None:
+    def __init__(
+        self, wanted: list[Framework], settings: Settings, logdir: Location, console: Console
+    ) -> None:
         if wanted[0].is_recording():
             raise BusyError("another profiler is recording")
-        self._first, self._levels, self._console = wanted[0], levels, console
+        self._first, self._levels, self._console = wanted[0], settings, console
+        self._wanted, self._logdir = wanted, logdir
         self._lock = threading.Lock()
+        # The thread that is starting a profiler, and so goes through the guards on them.
+        self.starting_thread: int | None = None
         self._not_started = [each for each in wanted if not each.is_recording()]
         self._sessions: dict[str, Change] = {}
         self.folder = folder = temporary_folder("tpuprof-")
@@ -41,8 +49,10 @@ class NativeProfilers:
             for framework in list(self._not_started):
                 if framework is not frameworks.JAX or framework.is_initialised():
                     self._not_started.remove(framework)
+                    self.starting_thread = threading.get_ident()
                     with self._failures_of(framework, "start"):
                         self._start(framework)
+            self.starting_thread = None
 
     def stop(self) -> dict[str, Path]:
         """Each framework's XSpace file."""
@@ -60,14 +70,23 @@ class NativeProfilers:
         return contextlib.nullcontext() if framework is self._first else guard
 
     def _start(self, framework: Framework) -> None:
-        name, levels, folder = framework.NAME, self._levels, self.folder / framework.NAME
-        if framework is not self._first:  # Two tracers cannot share a GPU, or the interpreter.
-            levels = Levels(levels.host, levels.device if framework is frameworks.JAX else 0, 0)
+        name, settings, folder = framework.NAME, self._levels, self.folder / framework.NAME
+        if self._would_share_gpu():  # A GPU takes one tracer, and that is to be JAX's.
+            if framework is frameworks.TENSORFLOW:
+                return
+            if tensorflow_s := self._sessions.pop("tensorflow", None):
+                tensorflow_s.undo()
+                shutil.rmtree(self.folder / "tensorflow")
+        if framework is not self._first:  # Nor can two tracers share the interpreter.
+            is_jax = framework is frameworks.JAX
+            settings = settings._replace(python=0) if is_jax else Settings(settings.host, 0, 0, {})
         end: Action | None = None
-        if name not in _private_has_changed:
+        if framework.is_public_replaced():
+            end = self._start_replaced(framework, settings, folder)
+        elif name not in _private_has_changed:
             with contextlib.suppress(*MOVED):
-                end = framework.start_private(levels, folder)
-        stop = end or framework.start_public(levels, folder)
+                end = framework.start_private(settings, folder)
+        stop = end or framework.start_public(settings, folder)
 
         def undo() -> None:
             with contextlib.suppress(OSError):  # The temporary folder may have vanished.
@@ -80,6 +99,28 @@ class NativeProfilers:
                 raise
 
         self._sessions[name] = Change(Kind.NATIVE_PROFILER, undo)
+
+    def _would_share_gpu(self) -> bool:
+        is_both = frameworks.TENSORFLOW in self._wanted and frameworks.JAX in self._wanted
+        return is_both and frameworks.is_on_gpu("jax") and tensorflow_framework.can_trace_gpus()
+
+    def _start_replaced(self, framework: Framework, settings: Settings, folder: Path) -> Action:
+        """Its files for other machines stay where it writes them. We fetch this machine's."""
+        if not str(self._logdir).startswith(_REPLACED_PROFILER_STORAGE):
+            return framework.start_public(settings, folder)
+        theirs = self._logdir / "native" / identity.fresh_name()
+        stop, name = (
+            framework.start_public(settings, str(theirs)),
+            f"{socket.gethostname()}.xplane.pb",
+        )
+
+        def stop_and_fetch() -> None:
+            stop()
+            for session in theirs.profiles.names():
+                if (file := theirs.profiles / session / name).is_file():
+                    (folder / name).write_bytes(file.read())
+
+        return stop_and_fetch
 
 
 def guard_entry(entry: ProfilerEntry, give_way: Callable[[], None]) -> Change:

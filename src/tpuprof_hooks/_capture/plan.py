@@ -1,9 +1,10 @@
 """One capture that somebody wants, whoever that is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from opentelemetry.trace import SpanContext
 
@@ -12,7 +13,7 @@ from tpuprof_hooks._options.options import Options
 from tpuprof_hooks._options.schedule import Window
 from tpuprof_hooks._util.changes import Change
 from tpuprof_hooks._util.storage import Location
-from tpuprof_hooks._wire.tpu_profiler_pb2 import ProfileRequest
+from tpuprof_hooks._wire.tpu_profiler_pb2 import ProfileOptions, ProfileRequest
 from tpuprof_hooks.summary import Capture, Trigger
 
 
@@ -88,14 +89,31 @@ def local_request(options: Options) -> ProfileRequest:
         request.tool_options[tool].output_formats = settings.output_formats
         request.tool_options[tool].save_to_repo = settings.save_to_repo
     request.opts.include_dataset_ops = options.include_dataset_ops
-    set_default_levels(request, options)
+    set_defaults(request, options)
     return request
 
 
-def set_default_levels(request: ProfileRequest, options: Options) -> None:
-    """Give a request the job's tracer levels, unless it states its own."""
+def set_defaults(request: ProfileRequest, options: Options) -> None:
+    """Give a request the job's tracer levels and advanced configuration, unless it has its own."""
+    add_advanced_configuration(request.opts, options.advanced_configuration)
     if not request.opts.version:
         request.opts.version = 1
         request.opts.host_tracer_level = options.host_tracer_level
         request.opts.device_tracer_level = options.device_tracer_level
         request.opts.python_tracer_level = options.python_tracer_level
+
+
+def add_advanced_configuration(opts: ProfileOptions, values: Mapping[str, Any]) -> None:
+    """Keys that `opts` has already keep their values."""
+    fields = {str: "string_value", bool: "bool_value", int: "int64_value"}
+    for key in values.keys() - opts.advanced_configuration.keys():
+        setattr(opts.advanced_configuration[key], fields[type(values[key])], values[key])
+
+
+def advanced_configuration(opts: ProfileOptions) -> dict[str, Any]:
+    """The keys that are for the native profiler, which may refuse those of our own."""
+    return {
+        key: getattr(value, field)
+        for key, value in opts.advanced_configuration.items()
+        if (field := value.WhichOneof("value")) and not key.startswith("tpuprof.")
+    }

@@ -11,13 +11,19 @@ from typing import Any, ClassVar
 
 from tpuprof_hooks._capture import memory, slicing, states
 from tpuprof_hooks._capture.native import NativeProfilers, guard_entry
-from tpuprof_hooks._capture.plan import BusyError, NotCapturedError, Plan, Recorded
+from tpuprof_hooks._capture.plan import (
+    BusyError,
+    NotCapturedError,
+    Plan,
+    Recorded,
+    advanced_configuration,
+)
 from tpuprof_hooks._capture.states import ENDING, FINAL, RUNNING, Event, State
 from tpuprof_hooks._model.events import MOST_EVENTS, Step
 from tpuprof_hooks._model.observations import VOID_STAT
 from tpuprof_hooks._options.options import Options
 from tpuprof_hooks._probes import frameworks
-from tpuprof_hooks._probes.framework import Levels
+from tpuprof_hooks._probes.framework import Settings
 from tpuprof_hooks._probes.probes import Probes
 from tpuprof_hooks._util import units
 from tpuprof_hooks._util.console import Console, describe
@@ -30,6 +36,8 @@ from tpuprof_hooks._util.trace_context import ambient_span
 LOCK = threading.RLock()
 
 _NATIVE_CALL_S = 60.0
+# How long a stop on a GPU waits for training to reach its next step.
+_NEXT_STEP_S = 5.0
 _IDLE_S = 1.0
 # A fence that comes this soon after the last step waits for nothing but the steps' work.
 _JUST_ENDED_S = 0.02
@@ -69,7 +77,7 @@ class Recording:
         self._problems: tuple[str, ...] = ()
         self._start = self._end = 0.0
         self._last_step_end: float | None = None
-        self._is_drained = self._ends_with_step = False
+        self._is_drained = self._ends_with_step = self._training_waits = False
         self._thread = Background("recording", console, "record", self._advance)
 
     @staticmethod
@@ -106,10 +114,10 @@ class Recording:
 
     def fence(self, limit_s: float | None = None) -> bool:
         """Wait until the device has done the training thread's work, and say whether it has."""
-        deadline = monotonic() + (limit_s or self._options.max_duration_secs)
+        state, deadline = self.state, monotonic() + (limit_s or self._options.max_duration_secs)
 
         def go_on() -> bool:
-            return self.state in (State.WAITING, *RUNNING) and monotonic() < deadline
+            return self.state is state and monotonic() < deadline
 
         with self._console.guard("wait for the device"):
             root = self._probes.stacks.thread.root
@@ -127,6 +135,15 @@ class Recording:
                     self._close_annotation()
         finally:
             self.end(problem)
+        self.wait_if_on_gpu(fence_s)
+
+    def wait_if_on_gpu(self, limit_s: float | None = None) -> bool:
+        """Stopping a GPU's tracer tears down what running kernels use, so training has to wait."""
+        if must_wait := self.state in ENDING and frameworks.is_on_gpu(self._probes.framework):
+            self.fence(limit_s)
+            self._training_waits = True
+            wait_until(lambda: self.state in FINAL, limit_s or _NATIVE_CALL_S)
+        return must_wait
 
     def end(self, problem: str | None = None) -> None:
         """Stop in the background, and keep what there is. `problem` says why that is early."""
@@ -165,7 +182,8 @@ class Recording:
             annotation.__exit__(None, None, None)
 
     def _give_way(self) -> None:
-        if self._thread.is_current:
+        starting_thread = native.starting_thread if (native := self._native) else None
+        if self._thread.is_current or threading.get_ident() == starting_thread:
             return
         if self.state in RUNNING:
             message = "another profiler started, so our capture ended early"
@@ -209,8 +227,9 @@ class Recording:
         for framework in self._frameworks:
             for entry in framework.profiler_entries():
                 stack.enter_context(guard_entry(entry, self._give_way))
-        levels = Levels(opts.host_tracer_level, opts.device_tracer_level, opts.python_tracer_level)
-        self._native = NativeProfilers(self._frameworks, levels, self._console)
+        levels = opts.host_tracer_level, opts.device_tracer_level, opts.python_tracer_level
+        settings, logdir = Settings(*levels, advanced_configuration(opts)), self._options.logdir
+        self._native = NativeProfilers(self._frameworks, settings, logdir, self._console)
         self._native.start()
         self.budget = memory.MemoryBudget(self.budget.limit_bytes, memory.used_bytes())
         self._events = self._probes.log.reader()
@@ -244,6 +263,8 @@ class Recording:
         self.end(problem)
 
     def _stop_native(self) -> None:
+        if self.last_step and frameworks.is_on_gpu(self._probes.framework):
+            wait_until(lambda: self._training_waits, _NEXT_STEP_S)
         native, self._native = self._native, None
         with contextlib.ExitStack() as undo:
             with self._while_recording:

@@ -94,6 +94,7 @@ class CaptureScheduler:
         if self._is_closed:
             return
         self._inside, before = (None, 0), self.find(*RUNNING)
+        has_waited = (ending := self.find(*ENDING)) and ending.wait_if_on_gpu()
         if before and before.window and _is_past(before, step):
             before.finish()
         if window := self._take_due_window(step):
@@ -104,14 +105,14 @@ class CaptureScheduler:
         is_first = recording and not recording.first_step
         if recording and is_first and not recording.window:
             recording.fence()  # Only steps that begin with an empty queue can be told apart.
-        if is_first or recording is not before or self._late:
+        if is_first or recording is not before or has_waited or self._late:
             step.held_s, step.start = monotonic() - step.start, monotonic()
         if recording:
             recording.mark(step)
             last = recording.window.last + 1 if recording.window else math.inf
             self._inside = recording, min(last, self._first_due_step())
         with LOCK:
-            self._steps.notify_from = -math.inf if self.find(*RUNNING) else self._first_due_step()
+            self._steps.notify_from = -math.inf if self.is_busy else self._first_due_step()
 
     def on_loop_end(self, step: Step) -> None:
         if self._is_closed or (recording := self.find(State.RECORDING)) is None:
@@ -121,6 +122,7 @@ class CaptureScheduler:
         if recording.window and step.count <= 0 and recording.first_step is step:
             # The window's first batch never came, so it opens again in the next epoch.
             recording.cancel(None)
+            recording.wait_if_on_gpu()
             self._add(recording.plan)
         elif recording.window and step.last >= recording.window.last:
             began = monotonic()

@@ -12,6 +12,7 @@ from tpuprof_hooks._probes.framework import QUEUE_DEPTH
 
 _QUICK, _LONG = 0.8, 1.5
 # Quick steps that gained this many steps' time, and then stopped gaining, have filled the queue.
+# It holds programs, so steps of several fill it sooner. That shows if they took only dispatching.
 _FULL = QUEUE_DEPTH / 2, QUEUE_DEPTH * 1.5
 _LONGEST_RUN = 256
 _SMOOTHING = 1 / 32
@@ -27,19 +28,24 @@ class Pace:
         self.ahead_s = 0.0
         self._quick: list[float] = []
         self._since_wait = 0
+        # How many steps the queue holds, once it has been seen to fill from empty.
+        self._depth: float | None = None
+        self._has_emptied = False
 
     @property
     def expected_wait_s(self) -> float:
         """How long reading a device value could take now, with nothing wrong."""
         # If the host has set the pace so far, the device's steps may be longer than the usual.
-        gaining = self._since_wait / max(self._since_wait - QUEUE_DEPTH, self._since_wait / 4, 1)
-        full_s = QUEUE_DEPTH * self.usual_s * max(gaining, 1)
+        depth = min(self._depth or QUEUE_DEPTH, QUEUE_DEPTH)
+        gaining = self._since_wait / max(self._since_wait - depth, self._since_wait / 4, 1)
+        full_s = depth * self.usual_s * max(gaining, 1)
         return max(self.ahead_s + len(self._quick) * self.usual_s, full_s)
 
     def add(self, seconds: float, waited: bool = False) -> list[float]:
         """`waited` says that the host was seen waiting for the device in this step."""
         usual, quick = self.usual_s, self._quick
         self._since_wait = 0 if waited else self._since_wait + 1
+        self._has_emptied |= waited
         if not quick and _QUICK * usual <= seconds <= _LONG * usual:  # Nearly every step.
             self.usual_s += (seconds - usual) * _SMOOTHING
             return [seconds]
@@ -52,8 +58,10 @@ class Pace:
             settled = quick  # The job has become faster.
         elif self._ran_ahead() and seconds > _LONG * usual and owed < _FULL[0] * usual:
             settled = [usual - owed / count] * count
-        elif self._ran_ahead() and _FULL[0] * usual <= owed <= _FULL[1] * usual - self.ahead_s:
+        elif self._has_filled(owed):
             self.ahead_s += owed
+            if self._has_emptied and self._since_wait == count:
+                self._depth = max(self._depth or 0, owed / usual + 2)
             settled = [usual] * count
         else:
             repaid = min(self.ahead_s, seconds - usual) if seconds > _LONG * usual else 0.0
@@ -71,6 +79,11 @@ class Pace:
         quick, self._quick, self.ahead_s = self._quick, [], 0.0
         dispatch_only = len(quick) <= _FULL[1] and max(quick, default=0) < self.usual_s / 2
         return [self.usual_s] * len(quick) if dispatch_only else quick
+
+    def _has_filled(self, owed: float) -> bool:
+        usual = self.usual_s
+        least = 1 if max(self._quick, default=usual) < usual / 4 else _FULL[0]
+        return self._ran_ahead() and least * usual <= owed <= _FULL[1] * usual - self.ahead_s
 
     def _ran_ahead(self) -> bool:
         """A few slightly quick steps are only noise."""

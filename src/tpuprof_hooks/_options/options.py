@@ -39,6 +39,7 @@ class Keywords(TypedDict, total=False):
         slowdown_cooldown_secs, slowdown_max_captures, slowdown_max_bytes: Limits on those.
         ranks: The processes that capture, such as [0] or "0-3". Default: all.
         host_tracer_level, device_tracer_level, python_tracer_level: Default: 2, 1 and 0 (off).
+        advanced_configuration: A dict for the native profiler, such as {"tpu_trace_mode": ...}.
         max_duration_secs: A recording ends after this long. Default: 300.
         max_recording_bytes: The most that a recording may add to peak memory. Default: 2 GB.
         logdir: A folder or a URL such as gs://bucket/logs. Default: "logs".
@@ -65,6 +66,7 @@ class Keywords(TypedDict, total=False):
     host_tracer_level: SupportsIndex
     device_tracer_level: SupportsIndex
     python_tracer_level: SupportsIndex
+    advanced_configuration: Mapping[str, str | int | bool]
     address: str | int | None
     tracer_provider: "TracerProvider | None"
     meter_provider: "MeterProvider | None"
@@ -145,6 +147,7 @@ class Options:
     host_tracer_level: int = _option(_up_to(3), 2)
     device_tracer_level: int = _option(_up_to(3), 1)
     python_tracer_level: int = _option(_up_to(1), 0)
+    advanced_configuration: Mapping[str, Any] = _option(parsing.settings, {})
     address: str | None = _option(parsing.address, "127.0.0.1:0")
     tracer_provider: "TracerProvider | None" = _option(
         parsing.having("get_tracer", "a TracerProvider")

@@ -235,6 +235,31 @@ def mapping(value: Any) -> Mapping[Any, Any]:
     return value
 
 
+def settings(value: Any) -> dict[str, str | int | bool]:
+    """A dict of text, integers and booleans. As text it is JSON, or "key=value, key=value"."""
+    if isinstance(value, str) and not value.lstrip().startswith("{"):
+        pairs = [pair.partition("=") for pair in re.split(r"[,;\s]+(?=[\w.]+\s*=)", value.strip())]
+        if not all(separator for _, separator, _ in pairs):
+            raise ValueError("give key=value pairs, or a JSON object")
+        value = {key.strip(): _typed(unquoted(text)) for key, _, text in pairs}
+    found: dict[str, str | int | bool] = {}
+    for key, item in mapping(value).items():
+        if not isinstance(key, str) or not key or key.startswith("tpuprof."):
+            raise ValueError(f"{key!r} is not a key of the native profiler. Leave it out")
+        try:
+            is_plain = type(item) in (str, bool)
+            found[key] = item if is_plain else integer(item, least=-(2**62))
+        except ValueError:
+            raise ValueError(f"give {key} text, a whole number, or true or false") from None
+    return found
+
+
+def _typed(text: str) -> str | int | bool:
+    if re.fullmatch(_NUMBER, text):
+        return int(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
 def having(attribute: str, what: str) -> Callable[[Any], Any]:
     """A reader of objects. As text, an object is named like an entry point: "package:name"."""
 

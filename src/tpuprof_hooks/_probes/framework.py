@@ -1,13 +1,14 @@
 """What we need from JAX or TensorFlow. One module for each has it, and all its private names."""
 
-from collections.abc import Callable
+import pkgutil
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
 from tpuprof_hooks._model.observations import DeviceInfo
 
-# JAX lets about this many programs wait on a device, so the host can be as many steps ahead.
+# JAX lets this many programs wait on a device. The host can be as many steps ahead at most.
 QUEUE_DEPTH = 32
 # What using a private name raises once a framework has moved it, or changed its arguments.
 MOVED = (ImportError, AttributeError, TypeError)
@@ -15,10 +16,13 @@ MOVED = (ImportError, AttributeError, TypeError)
 Action = Callable[[], object]
 
 
-class Levels(NamedTuple):
+class Settings(NamedTuple):
+    """The three tracer levels, and the advanced configuration."""
+
     host: int
     device: int
     python: int
+    advanced: Mapping[str, str | int | bool]
 
 
 class ProfilerEntry(NamedTuple):
@@ -36,6 +40,9 @@ class Framework(Protocol):
     def is_initialised(self) -> bool:
         """Whether the job has started it. Nothing here ever does."""
 
+    def moved_names(self) -> list[str]:
+        """The private names that we use and that this version does not have."""
+
     def local_devices(self) -> tuple[DeviceInfo, ...]: ...
 
     def listen_for_compiles(self, listener: Callable[[str, float], None]) -> Action:
@@ -44,11 +51,14 @@ class Framework(Protocol):
     def is_recording(self) -> bool:
         """Whether anyone's recording is running."""
 
-    def start_private(self, levels: Levels, folder: Path) -> Action:
+    def start_private(self, settings: Settings, folder: Path) -> Action:
         """Start a profiler session of our own. Returns what stops it and writes into `folder`."""
 
-    def start_public(self, levels: Levels, folder: Path) -> Action:
-        """The same through the public profiler, for when the private one has moved."""
+    def start_public(self, settings: Settings, folder: Path | str) -> Action:
+        """The same through the public profiler, for when the private one will not do."""
+
+    def is_public_replaced(self) -> bool:
+        """Whether another library, such as Pathways, has put its own public profiler in."""
 
     def profiler_entries(self) -> list[ProfilerEntry]: ...
 
@@ -57,3 +67,16 @@ class Framework(Protocol):
 
     def annotate(self, name: str, **stats: int) -> Any:
         """An open event in the native trace, with `__exit__` and `set_metadata`."""
+
+
+def missing(*names: str) -> list[str]:
+    """Those that do not resolve. Each is "module:attribute", or several joined by " or "."""
+
+    def exists(name: str) -> bool:
+        try:
+            pkgutil.resolve_name(name)
+        except MOVED:
+            return False
+        return True
+
+    return [name for name in names if not any(map(exists, name.split(" or ")))]

@@ -25,6 +25,10 @@ def local_devices(stated: str | None) -> tuple[DeviceInfo, ...]:
     return ALL[name].local_devices() if (name := running(stated)) else ()
 
 
+def is_on_gpu(stated: str | None) -> bool:
+    return any(device.platform == "gpu" for device in local_devices(stated))
+
+
 def to_record(stated: str | None) -> list[Framework]:
     """The frameworks whose profilers a capture uses. The first one marks the steps."""
     if running(stated) == "jax":

@@ -102,7 +102,15 @@ def _from_tf_config() -> Identity | None:
 
 
 def _from_launcher() -> Identity | None:
+    # Without srun, a batch script's one process gets rank 0 and the whole allocation's count.
+    in_slurm_step = any(name.startswith("SLURM_STEP") for name in os.environ)
     for rank_variable, count_variable in _LAUNCHERS:
+        if (rank_variable, os.environ.get(rank_variable), in_slurm_step) == (
+            "SLURM_PROCID",
+            "0",
+            False,
+        ):
+            continue
         if os.environ.get(rank_variable, "").isdecimal():
             rank, count = int(os.environ[rank_variable]), os.environ.get(count_variable, "")
             return Identity(rank, int(count) if count.isdecimal() and int(count) > rank else None)

@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 
 from tpuprof_hooks._model.observations import FENCE_NAME, DeviceInfo
-from tpuprof_hooks._probes.framework import MOVED, Action, Levels, ProfilerEntry
+from tpuprof_hooks._probes.framework import MOVED, Action, ProfilerEntry, Settings, missing
 from tpuprof_hooks._util.changes import Change, Kind
 from tpuprof_hooks._util.signals import suppress_failure, wait_until
 
@@ -23,6 +23,8 @@ _STAGE_GAP_S = 0.05
 _JIT_NAME = re.compile(r"p?(?:jit|map)(?:\((.*)\)|_(.*))")
 # An array's traceback keeps the innermost frames only.
 _DEEPEST_TRACEBACK = 512
+_UNREGISTER = "unregister_event_duration_listener"
+_OLD_UNREGISTER = "_unregister_event_duration_listener_by_callback"
 
 
 def _module(name: str = "jax") -> Any:
@@ -35,6 +37,22 @@ def is_initialised() -> bool:
     if not hasattr(sys.modules.get("jax"), "live_arrays"):
         return False
     return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", True))
+
+
+def moved_names() -> list[str]:
+    state, pgle = "jax._src.profiler:_profile_state", "jax._src.profiler:PGLEProfiler"
+    cluster = "jax._src.distributed:global_state"
+    return missing(
+        *(f"jax._src.xla_bridge:{name}" for name in ("_backends", "_default_backend")),
+        *(f"{cluster}.{name}" for name in ("client", "num_processes", "process_id")),
+        *(f"{pgle}.{name}" for name in ("trace", "is_enabled", "is_fdo_consumed")),
+        f"{state}.lock",
+        f"{state}.session or {state}.profile_session",
+        "jaxlib._profiler:ProfilerSession.stop",
+        "jax._src.array:ArrayImpl.traceback",
+        "jaxlib._jax:Traceback.raw_frames",
+        f"jax.monitoring:{_UNREGISTER} or jax._src.monitoring:{_OLD_UNREGISTER}",
+    )
 
 
 def local_devices() -> tuple[DeviceInfo, ...]:
@@ -54,15 +72,16 @@ def key_value_store() -> Any:
 
 
 def rank_and_count() -> tuple[int, int] | None:
+    """None unless JAX knows of a cluster. A running backend may renumber its processes."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    if bridge and bridge._backends and (backend := bridge._default_backend):
+        count = 1 + max(device.process_index for device in backend.devices())
+        if count > 1 or backend.platform == "tpu":
+            return backend.process_index(), count
     state = sys.modules["jax._src.distributed"].global_state
     # The numbers outlast jax.distributed.shutdown().
-    if state.client is not None or (state.num_processes or 1) > 1:
-        return state.process_id, state.num_processes
-    # A TPU pod knows its processes without jax.distributed.
-    bridge = sys.modules["jax._src.xla_bridge"]
-    if bridge._backends and (backend := bridge._default_backend).platform == "tpu":
-        return backend.process_index(), 1 + max(d.process_index for d in backend.devices())
-    return None
+    in_cluster = state.client is not None or (state.num_processes or 1) > 1
+    return (state.process_id, state.num_processes) if in_cluster else None
 
 
 def listen_for_compiles(listener: Callable[[str, float], None]) -> Action:
@@ -84,9 +103,8 @@ def listen_for_compiles(listener: Callable[[str, float], None]) -> Action:
             listener((match[1] or match[2]) if match else name, now - start)
 
     def undo() -> None:
-        remove = getattr(monitoring, "unregister_event_duration_listener", None)
-        old = "_unregister_event_duration_listener_by_callback"
-        (remove or getattr(_module("jax._src.monitoring"), old))(on_event)
+        remove = getattr(monitoring, _UNREGISTER, None)
+        (remove or getattr(_module("jax._src.monitoring"), _OLD_UNREGISTER))(on_event)
 
     monitoring = _module("jax.monitoring")
     monitoring.register_event_duration_secs_listener(on_event)
@@ -101,26 +119,40 @@ def is_recording() -> bool:
     return bool(getattr(_module().profiler.TraceAnnotation, "is_enabled", bool)())
 
 
-def _options(levels: Levels) -> Any:
+def _options(settings: Settings) -> Any:
     options = _module().profiler.ProfileOptions()
-    options.host_tracer_level, options.python_tracer_level = levels.host, levels.python
+    options.host_tracer_level, options.python_tracer_level = settings.host, settings.python
     if hasattr(options, "device_tracer_level"):  # Up to jax 0.12 it does not.
-        options.device_tracer_level = levels.device
+        options.device_tracer_level = settings.device
+    if settings.advanced:
+        options.advanced_configuration = dict(settings.advanced)
     return options
 
 
-def start_private(levels: Levels, folder: Path) -> Action:
+def start_private(settings: Settings, folder: Path) -> Action:
     """It stops several times faster than the public one, because it writes no trace.json.gz."""
-    session_class = _module("jaxlib._profiler").ProfilerSession
+    native = _module("jaxlib._profiler")
+    session_class = native.ProfilerSession
+    if hasattr(native, "set_metadata"):  # As start_trace does, where the version has it.
+        client = _module().local_devices()[0].client
+        native.set_metadata(f"{client.platform}_version", client.platform_version)
+        for package in ("jax", "jaxlib"):
+            native.set_metadata(f"{package}_version", _module(f"{package}.version").__version__)
     # A session that fails to stop records until it is freed, so the stop lets go of it.
-    stop, sessions = session_class.stop, [session_class(_options(levels))]
+    stop, sessions = session_class.stop, [session_class(_options(settings))]
     return lambda: (folder / "jax.xplane.pb").write_bytes(stop(sessions.pop()))
 
 
-def start_public(levels: Levels, folder: Path) -> Action:
+def start_public(settings: Settings, folder: Path | str) -> Action:
     profiler = _module().profiler
-    profiler.start_trace(str(folder), profiler_options=_options(levels))
+    profiler.start_trace(str(folder), profiler_options=_options(settings))
     return lambda: profiler.stop_trace()
+
+
+def is_public_replaced() -> bool:
+    functions = (_module().profiler.start_trace, _module().profiler.stop_trace)
+    homes = (getattr(function, "__globals__", {}).get("__name__", "") for function in functions)
+    return not all(home.startswith("jax.") for home in homes)
 
 
 def profiler_entries() -> list[ProfilerEntry]:
@@ -131,7 +163,7 @@ def profiler_entries() -> list[ProfilerEntry]:
     entries = [ProfilerEntry(_module().profiler, name) for name in ("start_trace", "trace")]
     with contextlib.suppress(*MOVED):
         if (state := _module("jax._src.profiler")._profile_state).lock:
-            entries = [ProfilerEntry(state, "lock")]
+            entries = [ProfilerEntry(state, "lock"), *(entries if is_public_replaced() else ())]
     with contextlib.suppress(*MOVED):
         if (pgle := _module("jax._src.profiler").PGLEProfiler).trace:
             entries.append(ProfilerEntry(pgle, "trace", pgle_records))

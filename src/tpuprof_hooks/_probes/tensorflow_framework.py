@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 from tpuprof_hooks._model.observations import DeviceInfo
-from tpuprof_hooks._probes.framework import MOVED, Action, Levels, ProfilerEntry
+from tpuprof_hooks._probes.framework import MOVED, Action, ProfilerEntry, Settings, missing
 from tpuprof_hooks._util.signals import suppress_failure, wait_until
 from tpuprof_hooks._util.threads import start_thread
 
@@ -33,6 +33,26 @@ def is_initialised() -> bool:
         return context is not None and bool(context._initialized)
     except (KeyError, *MOVED):
         return True
+
+
+def moved_names() -> list[str]:
+    public = "tensorflow.python.profiler.profiler_v2"
+    return missing(
+        "tensorflow.python.eager.context:_context._initialized",
+        "tensorflow.python.eager.context:context_safe",
+        "tensorflow.python.eager.polymorphic_function.transform:CONCRETE_FUNCTION_CALLBACKS",
+        "tensorflow.python.profiler.trace:enabled",
+        *(f"{public}:{name}" for name in ("_profiler", "_profiler_lock")),
+        *(
+            f"{public}:_pywrap_profiler.ProfilerSession.{name}"
+            for name in ("start", "export_to_tb")
+        ),
+    )
+
+
+def can_trace_gpus() -> bool:
+    """Such a build claims the GPU's one tracer. TensorFlow 2.22 does so even at level 0."""
+    return bool(_tf().test.is_built_with_gpu_support())
 
 
 def local_devices() -> tuple[DeviceInfo, ...]:
@@ -66,28 +86,34 @@ def is_recording() -> bool:
     return False
 
 
-def _options(levels: Levels) -> Any:
-    return _tf().profiler.experimental.ProfilerOptions(levels.host, levels.python, levels.device)
+def _options(settings: Settings) -> Any:
+    return _tf().profiler.experimental.ProfilerOptions(
+        settings.host, settings.python, settings.device
+    )
 
 
-def start_private(levels: Levels, folder: Path) -> Action:
+def start_private(settings: Settings, folder: Path) -> Action:
     """With a session of our own, nobody's public stop() can end ours, nor ours theirs."""
     # TensorFlow 2.22 logs a line for each option that it is given, and then ignores it.
     usual = _tf().profiler.experimental.ProfilerOptions()._asdict()
     if [device.platform for device in local_devices()] == ["cpu"]:
-        usual["device_tracer_level"] = levels.device
-    changed = {k: value for k, value in _options(levels)._asdict().items() if value != usual[k]}
+        usual["device_tracer_level"] = settings.device
+    changed = {k: value for k, value in _options(settings)._asdict().items() if value != usual[k]}
     session = _private()._pywrap_profiler.ProfilerSession()
     # A session that fails to stop records until it is freed, so the stop lets go of it.
     stops = [session.export_to_tb]
-    session.start(str(folder), changed)
+    session.start(str(folder), changed | dict(settings.advanced))
     return lambda: stops.pop()()
 
 
-def start_public(levels: Levels, folder: Path) -> Action:
+def start_public(settings: Settings, folder: Path | str) -> Action:
     profiler = _tf().profiler.experimental
-    profiler.start(str(folder), _options(levels))
+    profiler.start(str(folder), _options(settings))
     return lambda: profiler.stop()
+
+
+def is_public_replaced() -> bool:
+    return False
 
 
 def profiler_entries() -> list[ProfilerEntry]:

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tpuprof_hooks._capture import memory
 from tpuprof_hooks._capture.plan import Plan, Recorded, Reply
 from tpuprof_hooks._model import observation_plane
 from tpuprof_hooks._model.observations import Observations, bare_summary, incomplete
@@ -21,9 +22,10 @@ from tpuprof_hooks._worker.process import WorkerProcess
 from tpuprof_hooks._worker.spool import Spool
 from tpuprof_hooks.summary import Capture, Summary, ToolStatus
 
-# Analysis needs about five times a capture's size in memory, which the job may not have spare.
-MOST_ANALYSED_BYTES = 1_000_000_000
-MOST_REPLY_BYTES = 1_000_000_000
+# Protobuf's limit, and that with room for a reply's own fields.
+MOST_ANALYSED_BYTES, MOST_REPLY_BYTES = 2**31 - 1, 2_000_000_000
+# Analysis needs about this many times a capture's size in memory.
+_MEMORY_FACTOR = 5
 _NO_TIME = "the job could not wait for it"
 
 
@@ -111,6 +113,8 @@ class Publisher:
         """Returns what went wrong, if anything did."""
         if (size := spool.raw.stat().st_size) > MOST_ANALYSED_BYTES:
             return f"it is {units.size(size)}, and the limit is {units.size(MOST_ANALYSED_BYTES)}"
+        if (needed := _MEMORY_FACTOR * size) > (free := memory.free_bytes()):
+            return f"that would take {units.size(needed)} of memory, and {units.size(free)} is free"
         if self.in_a_hurry:
             return _NO_TIME
         # A remote caller is waiting, and xprof's own process cannot be watched.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import grpc
 
-from tpuprof_hooks._capture.plan import Plan, set_default_levels
+from tpuprof_hooks._capture.plan import Plan, set_defaults
 from tpuprof_hooks._options import parsing
 from tpuprof_hooks._options.options import Options
 from tpuprof_hooks._options.schedule import Window
@@ -34,7 +34,7 @@ def plan_for(request: ProfileRequest, options: Options) -> Plan:
     request.tools[:] = list(dict.fromkeys([*request.tools, *sorted(request.tool_options)]))
     if len(request.tools) > MOST_TOOLS:
         raise RefusedError(f"{len(request.tools)} tools were named; the limit is {MOST_TOOLS}")
-    set_default_levels(request, options)
+    set_defaults(request, options)
     opts.host_tracer_level = min(opts.host_tracer_level, 3)
     opts.device_tracer_level = min(opts.device_tracer_level, 3)
     opts.python_tracer_level = min(opts.python_tracer_level, 1)

@@ -34,6 +34,7 @@ MOST_REQUEST_BYTES = 1 << 20
 _LAST_REPLY_S, _FREED_S = 2.0, 0.2
 # More threads, and more file descriptors, than gRPC takes to start.
 _ROOM = 32
+_CONTINUOUS = ("StartContinuousProfiling", "StopContinuousProfiling", "GetSnapshot")
 
 
 class _DaemonThreads(ThreadPoolExecutor):
@@ -150,6 +151,7 @@ class Server:
                 "Profile": profile(legacy=False),
                 "Terminate": method(self._guarded(service.terminate), TerminateRequest),
                 "Monitor": monitor,
+                **dict.fromkeys(_CONTINUOUS, grpc.unary_unary_rpc_method_handler(_refuse)),
             },
             contract.JOB: {"Status": method(self._guarded(service.status), StatusRequest)},
         }
@@ -180,6 +182,11 @@ class Server:
             return answer(request, context)
 
         return check_first
+
+
+def _refuse(_: bytes, context: grpc.ServicerContext) -> None:
+    message = "tpuprof_hooks does not support continuous profiling. Call Profile instead"
+    context.abort(grpc.StatusCode.UNIMPLEMENTED, message)
 
 
 def _check_room() -> None:

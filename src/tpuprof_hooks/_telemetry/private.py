@@ -42,6 +42,12 @@ def exporter_names(signal: Signal) -> list[str]:
     return [name for name in named if name != "none"]
 
 
+def unsupported_protocol(signal: Signal) -> str | None:
+    """Python's exporters have no http/json, though it is one of OTLP's protocols."""
+    protocol = _otlp_setting(signal, "PROTOCOL").lower()
+    return None if protocol in ("", "grpc", "http/protobuf") else protocol
+
+
 def provider(signal: Signal, resource: Mapping[str, Any], warn: Callable[[str], None]) -> Any:
     settings = sorted(item for item in os.environ.items() if item[0].startswith("OTEL_"))
     key = (signal, *settings)

@@ -153,6 +153,9 @@ class Telemetry:
         }
         for signal, provider in self._providers.items():
             if provider is None and (names := private.exporter_names(signal)):
+                if "otlp" in names and (protocol := private.unsupported_protocol(signal)):
+                    message = f"the OTLP protocol {protocol} is not supported; using http/protobuf."
+                    self._console.warn_once("protocol", message)
                 with self._console.guard(f"set up OpenTelemetry's {', '.join(names)} exporter"):
                     self._providers[signal] = private.provider(signal, resource, self.warn_unsent)
         # Without a provider, this tracer follows a global one that is set later.

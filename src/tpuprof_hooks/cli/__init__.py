@@ -93,6 +93,9 @@ def _parser() -> argparse.ArgumentParser:
     length.add_argument("--steps", metavar="N", help="capture the next N whole steps")
     capture.add_argument("--logdir", default="logs", metavar="DIR", help="default: logs")
     capture.add_argument("--tools", default="", help="further results, such as op_profile")
+    capture.add_argument(
+        "--advanced-configuration", metavar="KEY=VALUE,...", help="for the native profiler"
+    )
 
     status = command(_status, "show the step, step time and state of running jobs")
     status.add_argument("addresses", nargs="*", metavar="ADDRESS", help="default: your local jobs")
@@ -194,7 +197,12 @@ def _capture(args: argparse.Namespace) -> int:
 
     with _clients(args, args.addresses) as clients, _progress("Capturing"):
         results = capture_all(
-            clients, args.logdir, steps=args.steps, duration_secs=args.duration, tools=args.tools
+            clients,
+            args.logdir,
+            steps=args.steps,
+            duration_secs=args.duration,
+            tools=args.tools,
+            advanced_configuration=args.advanced_configuration,
         )
     captures = [result for result in results if isinstance(result, Capture)]
     failures = [result for result in results if isinstance(result, RemoteError)]
