@@ -1,9 +1,8 @@
 PYTHON ?= python3
 UV = .venv/bin/uv
-# Takes a Keras backend, an environment and paths. Many tests profile real jobs, which a second
-# test process can disturb, so one that fails is run once more on its own.
-pytest = KERAS_BACKEND=$(1) $(2)/bin/python -m pytest -q -o cache_dir=$(2)/pytest-cache
-run_tests = $(pytest) -n $(WORKERS) --dist loadfile $(3) || $(pytest) --last-failed $(3)
+# Takes a Keras backend, an environment and paths.
+run_tests = KERAS_BACKEND=$(1) $(2)/bin/python -m pytest -q -p no:cacheprovider \
+  -n $(WORKERS) --dist loadfile $(3)
 WORKERS ?= 2
 EVERYTHING = -e '.[jax,keras,tensorflow,otlp,xprof]' --group test --group peers
 # What `make test-versions` runs on each set. The default is everything.
@@ -27,7 +26,7 @@ lint: .venv/all
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/lint-imports --no-cache
+	.venv/bin/lint-imports --no-cache --no-logo
 	.venv/bin/python protos/generate.py --check
 
 protos: .venv/all

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -20,6 +21,12 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _work_in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _keep_collections_short():
+    """A full collection of the frameworks' objects would really stall a test's training loop."""
+    gc.freeze()
 
 
 @pytest.fixture

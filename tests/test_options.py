@@ -96,12 +96,37 @@ def test_thousands_separators_are_refused(text):
         ({"ranks": [-1]}, "count from 0"),
         ({"on_capture": 3}, "give a function"),
         ({"tracer_provider": object()}, "TracerProvider"),
+        ({"max_recording_bytes": "lots"}, "such as 500_000_000 or '500MB'"),
+        ({"max_recording_bytes": 0}, "give 1 or more"),
+        ({"advanced_configuration": {"a": 1.5}}, "for a, give text, a whole number"),
+        ({"advanced_configuration": "TRACE_ALL"}, "key=value"),
+        ({"advanced_configuration": {"tpuprof.steps": 1}}, "not a key of the native profiler"),
         ({"logdir": ""}, "a path or a URL"),
     ],
 )  # fmt: skip
 def test_a_bad_option_fails_at_construction_with_the_remedy(options, message):
     with pytest.raises(OptionError, match=re.escape(message)):
         tpuprof_hooks.capture(**options)
+
+
+@pytest.mark.parametrize("value", [2e9, 2_000_000_000, "2GB", "2 gb", "2G", "2e9", "2000 MB"])
+def test_a_size_is_read_as_people_type_it(value):
+    assert resolve({"max_recording_bytes": value}).max_recording_bytes == 2_000_000_000
+    assert resolve({"max_recording_bytes": "1.5GiB"}).max_recording_bytes == 3 << 29
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"mode": "A,B", "chips": np.int64(2), "on": True},
+        '{"mode": "A,B", "chips": 2, "on": true}',
+        "mode=A,B,chips=2,on=True",
+        " mode = 'A,B'; chips = 2 on=true ",
+    ],
+)
+def test_advanced_configuration_is_read_as_people_type_it(value):
+    found = resolve({"advanced_configuration": value}).advanced_configuration
+    assert repr(found) == "{'mode': 'A,B', 'chips': 2, 'on': True}"
 
 
 def test_an_unwritable_logdir_fails_at_construction():

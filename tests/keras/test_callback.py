@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import pickle
+import pydoc
 import sys
 import time
 
@@ -9,7 +11,8 @@ import keras as keras3
 import numpy as np
 import pytest
 
-from tpuprof_hooks import OptionError, TPUProfileCallback
+from tpuprof_hooks import OptionError, TPUProfileCallback, capture, phase
+from tpuprof_hooks._options.options import Keywords
 
 from support import xprof
 from support.processes import eventually
@@ -213,8 +216,34 @@ def test_the_summary_starts_on_a_line_of_its_own_beside_the_progress_bar(keras, 
     assert "\ntpuprof: step 1 took" in capsys.readouterr().err
 
 
-def test_it_can_be_copied_as_tuners_do():
-    assert copy.deepcopy(TPUProfileCallback(steps=3)).captures == []
+def test_it_can_be_copied_and_pickled_at_any_time_as_tuners_do(keras, spans, warnings_of_ours):
+    def copy_it(*_, **__):
+        copies.extend([copy.deepcopy(profiler), pickle.loads(pickle.dumps(profiler))])
+
+    profiler, copies = TPUProfileCallback(steps=(1, 2), tracer_provider=spans), []
+    copy_it()
+    model, copier = build(keras), keras.callbacks.LambdaCallback(on_train_batch_begin=copy_it)
+    model.fit(data(3), callbacks=[profiler, copier], verbose=0, shuffle=False)
+    copy_it()
+    assert [twin.captures for twin in copies[-2:]] == [profiler.captures] * 2
+    for twin in copies[4:6]:  # These were made inside the window.
+        model.fit(data(3), callbacks=[twin], verbose=0, shuffle=False)
+        assert numbers(twin) == [[1, 2]]
+    assert len(spans.named("tpuprof.capture")) == 2
+    assert "tracer_provider cannot be pickled" in warnings_of_ours()[0]
+
+
+def test_a_phase_in_a_callback_is_paused_time(keras):
+    save = phase("checkpoint")(lambda *_: time.sleep(0.05))
+    saver = keras.callbacks.LambdaCallback(on_epoch_end=save)
+    steps = fit(build(keras), data(2), (1, 2), saver, epochs=2).captures[0].summary.steps
+    assert [step.paused_s >= 0.05 for step in steps] == [True, False]
+
+
+def test_help_lists_every_option():
+    for documented in (TPUProfileCallback, capture):
+        text = pydoc.render_doc(documented)
+        assert [name for name in Keywords.__annotations__ if name not in text] == []
 
 
 def test_another_backend_gets_a_clear_error(monkeypatch):

@@ -148,6 +148,13 @@ def test_a_request_past_a_limit_is_refused(fields, code, reason):
     assert (found, reason in message, job.captures) == (code, True, [])
 
 
+@pytest.mark.parametrize("name", ["StartContinuousProfiling", "GetSnapshot"])
+def test_continuous_profiling_is_refused_by_name(name):
+    with idle() as job, pytest.raises(grpc.RpcError, match="not support continuous") as refused:
+        call(job.address, f"/tensorflow.ProfilerService/{name}", MonitorRequest(), MonitorResponse)
+    assert refused.value.code() == grpc.StatusCode.UNIMPLEMENTED
+
+
 def test_too_many_waiting_calls_are_refused():
     def wait(_):
         try:

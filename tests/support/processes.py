@@ -24,11 +24,10 @@ def script(code, name="job.py"):
     return path
 
 
-def python(*arguments, timeout=240, check=True, **env):
+def python(*arguments, timeout=240, check=True, unset=(), **env):
+    env = {name: value for name, value in environment(**env).items() if name not in unset}
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, timeout=timeout, env=environment(**env)
-    )
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=env)
     assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done
 

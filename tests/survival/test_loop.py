@@ -1,11 +1,15 @@
-"""Each scenario in a JAX loop, in a process of its own."""
+"""Each scenario in a JAX loop, in a real process."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
 
 from support.processes import eventually
 from support.survival.scenario import run, scenarios
+
+ALONE = [scenario for scenario in scenarios("loop") if scenario.is_alone]
+SHARING = [scenario for scenario in scenarios("loop") if not scenario.is_alone]
 
 
 def is_gone(pid):
@@ -15,7 +19,20 @@ def is_gone(pid):
         return True
 
 
-@pytest.mark.parametrize("scenario", scenarios("loop"), ids=lambda scenario: scenario.name)
+@pytest.fixture(scope="module")
+def played(tmp_path_factory):
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("played")):
+        return folder, run("loop", *SHARING)
+
+
+@pytest.mark.parametrize("scenario", SHARING, ids=lambda scenario: scenario.name)
+def test_the_job_goes_on(scenario, played, monkeypatch):
+    folder, outputs = played
+    monkeypatch.chdir(folder)
+    scenario.check(outputs[scenario.name])
+
+
+@pytest.mark.parametrize("scenario", ALONE, ids=lambda scenario: scenario.name)
 def test_the_job_keeps_its_loss_its_status_and_its_captures(scenario):
     scenario.check(run("loop", scenario)[scenario.name])
     for file in Path().rglob("worker.pid"):

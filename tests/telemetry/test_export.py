@@ -24,7 +24,11 @@ def test_an_endpoint_alone_is_enough(protocol):
     from support import otlp
 
     with getattr(otlp, f"{protocol}_receiver")() as received:
-        more = {"OTEL_SERVICE_NAME": "mine"} if protocol == "http" else {}
+        more = (
+            {"OTEL_SERVICE_NAME": "mine", "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}
+            if protocol == "http"
+            else {}
+        )
         done = python(script(JOB), OTEL_EXPORTER_OTLP_ENDPOINT=received.endpoint, **more)
     names = [span.name for span in received.spans]
     assert (names.count("tpuprof.capture"), names.count("tpuprof.step")) == (1, 3)
@@ -34,7 +38,7 @@ def test_an_endpoint_alone_is_enough(protocol):
     assert resource["service.name"] == ("mine" if more else "job")
     assert (resource["tpuprof.framework"], resource["tpuprof.accelerator"]) == ("jax", "cpu")
     assert {"host.name", "tpuprof.rank"} <= resource.keys()
-    assert "telemetry" not in done.stderr
+    assert done.stderr.count("protocol http/json is not supported") == bool(more)
 
 
 @pytest.mark.parametrize("disabled", [False, True])

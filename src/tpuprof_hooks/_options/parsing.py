@@ -250,7 +250,7 @@ def settings(value: Any) -> dict[str, str | int | bool]:
             is_plain = type(item) in (str, bool)
             found[key] = item if is_plain else integer(item, least=-(2**62))
         except ValueError:
-            raise ValueError(f"give {key} text, a whole number, or true or false") from None
+            raise ValueError(f"for {key}, give text, a whole number, or true or false") from None
     return found
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import sys
 import threading
@@ -18,6 +19,13 @@ from support.processes import eventually
 from support.survival.scenario import WINDOWS, announce, scenarios
 
 
+def act(at, number):
+    """A scenario's own doings would rightly be reported as a stall."""
+    if number in at:
+        with tpuprof_hooks.phase("scenario"):
+            at[number]()
+
+
 class Job:
     """Trains for 16 steps, and checks that the loss is what it is without a profiler."""
 
@@ -32,6 +40,7 @@ class Job:
         shape = shape or {}
         if str(shape) not in self._losses:
             self._losses[str(shape)] = self._train(None, {}, **shape)
+        gc.freeze()
         self.profiler = self._make(**{"steps": WINDOWS, "quiet": True} | options)
         assert self._train(self.profiler, at or {}, **shape) == self._losses[str(shape)]
         return self.profiler.captures
@@ -82,7 +91,7 @@ class Loop(Job):
         with profiler or contextlib.nullcontext():
             for number in numbers:
                 with profiler.step(number) if profiler else contextlib.nullcontext():
-                    at.get(number, int)()
+                    act(at, number)
                     weights = train_step(weights)
         return float(np.asarray(weights).sum())
 
@@ -111,7 +120,7 @@ class Fit(Job):
 
         class Act(self.keras.callbacks.Callback):
             def on_train_batch_begin(self, batch, logs=None):
-                at.get(next(numbers), int)()
+                act(at, next(numbers))
 
         callbacks = [*others, profiler, Act()] if profiler else []
         data = np.linspace(0, 1, batches * 4).reshape(-1, 4), np.ones((batches, 2))

@@ -130,7 +130,13 @@ def a_capture_too_large_to_analyse(job):
         assert "the limit is 1 kB" in job.train()[0].summary.findings[0].message
 
 
-@expect(FIRST, SECOND, doors=LOOP)
+@expect(FIRST, SECOND, warning="of memory, and 1 kB is free", doors=LOOP)
+def too_little_memory_to_analyse(job):
+    with mock.patch.object(publisher.memory, "free_bytes", return_value=1000):
+        job.train(max_recording_bytes="1GB")
+
+
+@expect(FIRST, SECOND, doors=LOOP, alone=True)
 def analysis_stays_out_of_the_training_process(job):
     assert job.train()[0].summary.ops
     assert "tpuprof_hooks._analysis.xspace" not in sys.modules

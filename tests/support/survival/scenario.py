@@ -25,25 +25,27 @@ class Scenario:
     warning: str | None
     status: int | None
     doors: tuple
+    # It ends its process, spoils it for others, or needs a fresh one.
+    is_alone: bool
 
     @property
     def name(self):
         return self.play.__name__
 
     def check(self, output):
-        lines = [line for line in output.splitlines() if line.startswith("tpuprof: ")]
-        # A scenario's own waiting is a stall, and is rightly reported as one.
-        warnings = [line for line in lines if not line.startswith("tpuprof: step ")]
+        warnings = [line for line in output.splitlines() if line.startswith("tpuprof: ")]
         assert len(warnings) == bool(self.warning), output
         assert all(self.warning in warning for warning in warnings), output
         assert saved_steps(self.name) == self.saved, output
 
 
-def expect(*saved, warning=None, status=None, doors=LOOP + FIT):
+def expect(*saved, warning=None, status=None, doors=LOOP + FIT, alone=False):
     """The steps of each capture on disk, the one warning, and the exit status if the job ends."""
 
     def add(play):
-        _SCENARIOS[play.__name__] = Scenario(play, sorted(saved), warning, status, doors)
+        _SCENARIOS[play.__name__] = Scenario(
+            play, sorted(saved), warning, status, doors, alone or status is not None
+        )
         return play
 
     return add

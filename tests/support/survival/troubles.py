@@ -35,7 +35,7 @@ def sigterm_with_a_handler(job):
     assert (handled, signal.signal(signal.SIGTERM, signal.SIG_DFL)) == ([True], handler)
 
 
-@expect(warning="still stopping", doors=LOOP)
+@expect(warning="still stopping", doors=LOOP, alone=True)
 def stop_that_never_ends(job):
     slow_stop(1000)
     job.train(close_timeout_secs=1, steps=WINDOWS[:1])
@@ -62,7 +62,7 @@ def _ask(address):
         return client.status().state
 
 
-@expect(FIRST, SECOND, doors=LOOP)
+@expect(FIRST, SECOND, doors=LOOP, alone=True)
 def forked_loaders_that_use_grpc_themselves(job):
     """Their data service is another job of ours. Ours has had a caller by step 10."""
     serve = "import time, tpuprof_hooks as t\nwith t.capture(steps=[]) as p: print(p.address)"
@@ -182,7 +182,7 @@ def on_capture_raises(job):
     job.train(on_capture=throw(SystemExit(3)))
 
 
-@expect(FIRST, SECOND, warning="on_capture has not returned", doors=LOOP)
+@expect(FIRST, SECOND, warning="on_capture has not returned", doors=LOOP, alone=True)
 def on_capture_blocks(job):
     at_the_end = {15: lambda: eventually(lambda: len(job.profiler.captures) == 2)}
     job.train(at_the_end, on_capture=lambda _: time.sleep(1000), close_timeout_secs=1)
@@ -208,7 +208,9 @@ def many_interrupts_while_a_capture_is_saved(job):
 
 if importlib.util.find_spec("opentelemetry.exporter"):
 
-    @expect(FIRST, SECOND, warning="telemetry is not reaching its collector", doors=LOOP)
+    @expect(
+        FIRST, SECOND, warning="telemetry is not reaching its collector", doors=LOOP, alone=True
+    )
     def silent_collector(job):
         with socket.create_server(("127.0.0.1", 0)) as silent:
             endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
@@ -230,7 +232,7 @@ def moved_private_lock(job):
         _theirs(job, 6, 10)
 
 
-@expect(SECOND, warning="could not stop the profiler", doors=LOOP)
+@expect(SECOND, warning="could not stop the profiler", doors=LOOP, alone=True)
 def private_stop_with_a_new_argument(job):
     from jaxlib._profiler import ProfilerSession
 
@@ -242,7 +244,7 @@ def private_stop_with_a_new_argument(job):
         job.train()
 
 
-@expect(FIRST, SECOND, doors=LOOP)
+@expect(FIRST, SECOND, doors=LOOP, alone=True)
 def broken_stderr_and_a_fatal_sigpipe(job):
     if not JAX_0_6:  # Its profiler's native code writes to stderr itself.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -252,7 +254,7 @@ def broken_stderr_and_a_fatal_sigpipe(job):
     job.train(quiet=False)
 
 
-@expect(FIRST, SECOND, warning="can't start new thread", doors=LOOP)
+@expect(FIRST, SECOND, warning="can't start new thread", doors=LOOP, alone=True)
 def no_thread_to_spare(job):
     """The first profiler gets two of its threads, and leaves none behind."""
     start = threading.Thread.start
@@ -268,7 +270,7 @@ def no_thread_to_spare(job):
     job.train()
 
 
-@expect(FIRST, SECOND, warning="Too many open files", doors=LOOP)
+@expect(FIRST, SECOND, warning="Too many open files", doors=LOOP, alone=True)
 def a_caller_when_no_file_descriptor_is_left(job):
     def call():
         job.settle()

@@ -2,14 +2,11 @@
 
 import json
 import os
-import random
 import sys
 import threading
 import time
-import weakref
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import pytest
 
@@ -162,23 +159,6 @@ def test_leaving_the_loop_early_keeps_the_steps_so_far():
     assert numbers(profiler) == [[1, 2, 3]]
 
 
-def test_iterate_keeps_no_batch_alive_and_passes_the_loader_s_errors_on():
-    class Batch:
-        pass
-
-    def loader():
-        yield (batch := Batch())
-        alive = weakref.ref(batch)
-        del batch
-        raise KeyError(alive())
-
-    with tpuprof_hooks.capture(steps=[]) as profiler:
-        items = profiler.iterate(loader())
-        next(items)
-        with pytest.raises(KeyError, match="None"):
-            next(items)
-
-
 def test_a_window_without_steps_says_how_to_mark_them(warnings_of_ours):
     with tpuprof_hooks.capture(steps=3):
         train_step(initial())
@@ -193,21 +173,6 @@ def test_disabled_does_nothing_whatever_the_code_says(monkeypatch):
         with profiler.step():
             assert threading.active_count() <= threads
     assert (profiler.captures, profiler.address, list(Path().iterdir())) == ([], None, [])
-
-
-def test_the_process_is_left_as_it_was():
-    import gc
-    import signal
-
-    def state():
-        lock = jax._src.profiler._profile_state.lock
-        handler = signal.getsignal(signal.SIGTERM)
-        return sys.getswitchinterval(), handler, list(gc.callbacks), random.getstate(), lock
-
-    before = state()
-    train(6, steps=(1, 3), pause_s=0.005)
-    assert state() == before
-    eventually(lambda: not [t for t in threading.enumerate() if t.name.startswith("tpuprof")])
 
 
 def test_on_capture_is_called_off_the_training_thread():

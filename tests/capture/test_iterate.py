@@ -1,0 +1,294 @@
+"""`iterate()` is the loader's own iterator, and its steps are true or null."""
+
+import collections
+import contextlib
+import copy
+import itertools
+import pickle
+import queue
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tpuprof_hooks
+from tpuprof_hooks._model.events import Step
+
+from support.processes import python, script
+from support.training import initial, numbers, train_step
+
+
+@pytest.fixture(params=["inside", "after", "disabled"])
+def iterate(request, monkeypatch):
+    if request.param == "disabled":
+        monkeypatch.setenv("TPUPROF_DISABLED", "1")
+    with contextlib.ExitStack() as block:
+        profiler = block.enter_context(tpuprof_hooks.capture(steps=[], address=None))
+        if request.param == "after":
+            block.close()
+        yield profiler.iterate
+
+
+class Resumable:
+    def __init__(self):
+        self.position, self.is_open = 0, False
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.position += 1
+        if self.position % 3 == 0:
+            raise (OSError if self.position == 3 else StopIteration)
+        return self.position
+
+    def get_state(self):
+        return self.position
+
+    def __enter__(self):
+        self.is_open = True
+        return self
+
+    def __exit__(self, *_):
+        self.is_open = False
+
+
+def test_it_goes_on_after_an_exception_and_after_the_end(iterate):
+    items = iterate(Resumable())
+    assert [next(items), next(items)] == [1, 2]
+    with pytest.raises(OSError):  # noqa: PT011
+        next(items)
+    assert [list(items), list(items)] == [[4, 5], [7, 8]]
+
+
+def test_it_has_the_iterator_s_methods_attributes_and_type(iterate):
+    with (items := iterate(loader := Resumable())) as entered:
+        items.position = 9
+        assert (next(entered), items.get_state(), loader.is_open) == (10, 10, True)
+    assert (entered is items, isinstance(items, Resumable), loader.is_open) == (True, True, False)
+    for twin in (copy.copy(items), copy.deepcopy(items), pickle.loads(pickle.dumps(items))):
+        assert (next(twin), loader.position) == (11, 10)
+    assert not hasattr(items, "nothing")
+
+
+def test_it_has_a_length_only_if_the_loader_has(iterate):
+    assert (len(iterate([1, 2, 3])), bool(iterate([]))) == (3, True)
+    assert not hasattr(iterate(x for x in "ab"), "__len__")
+
+
+def test_a_generator_can_be_sent_to_and_closed(iterate):
+    def echo():
+        yield (yield)
+        yield
+
+    next(items := iterate(generator := echo()))
+    assert items.send("hello") == "hello"
+    items.close()
+    assert list(generator) == []
+
+
+def test_two_threads_share_the_items(iterate):
+    items = iterate(range(20_000))
+    with ThreadPoolExecutor(2) as pool:
+        parts = list(pool.map(list, [items, items]))
+    assert sorted(itertools.chain(*parts)) == list(range(20_000))
+
+
+def test_it_keeps_neither_a_batch_nor_a_finished_loader_alive(iterate):
+    items = iterate(Resumable() for _ in range(3))
+    batch = weakref.ref(next(items))
+    assert batch() is None
+    alive = weakref.ref(loader := Resumable())
+    next(iterate(loader))
+    del loader
+    assert alive() is None
+
+
+def test_it_outlives_its_block_and_the_program_in_silence():
+    job = script("""
+        import tpuprof_hooks
+        with tpuprof_hooks.capture(steps=[]) as profiler:
+            next(items := profiler.iterate(range(9)))
+        print(next(items))
+        next(left := tpuprof_hooks.capture(steps=[]).__enter__().iterate(range(9)))
+    """)
+    done = python("-X", "dev", job)
+    assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+def threaded(items):
+    batches = queue.Queue(4)
+    threading.Thread(target=lambda: [batches.put(item) for item in items], daemon=True).start()
+    return (batches.get() for _ in range(12))
+
+
+def read_ahead(items):
+    buffer = collections.deque(itertools.islice(items, 3))
+    for item in items:
+        buffer.append(item)
+        yield buffer.popleft()
+    yield from buffer
+
+
+def on_thread(function, *arguments):
+    (thread := threading.Thread(target=function, args=arguments)).start()
+    thread.join()
+
+
+def zipped(profiler, work):
+    for _ in zip(profiler.iterate(range(9)), profiler.iterate(range(9)), strict=False):
+        work()
+
+
+def nested(profiler, work):
+    for _ in profiler.iterate(range(6)):
+        for _ in profiler.iterate(range(2)):
+            work()
+
+
+def prefetched(profiler, work):
+    for _ in threaded(profiler.iterate(range(12))):
+        work()
+
+
+def from_two_threads(profiler, work):
+    def step():
+        with profiler.step():
+            work()
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for pool in [first, second] * 6:
+            pool.submit(step).result()
+
+
+def buffered(profiler, work):
+    for _ in read_ahead(profiler.iterate(range(12))):
+        work()
+
+
+def work_on_another_thread(profiler, work):
+    for _ in profiler.iterate(range(12)):
+        on_thread(work)
+
+
+@pytest.mark.parametrize(
+    ("loop", "remedy"),
+    [
+        (zipped, "profiler.iterate(zip(a, b))"),
+        (nested, "phase() around an inner loop"),
+        (prefetched, "profiler.iterate(prefetch(loader))"),
+        (from_two_threads, "on one of them only"),
+        (buffered, "Put iterate() around it"),
+        (work_on_another_thread, "on that thread"),
+    ],
+)
+def test_steps_that_cannot_be_timed_are_null_with_a_remedy(loop, remedy):
+    weights = initial()
+    with tpuprof_hooks.capture(steps=(0, 4), address=None) as profiler:
+        loop(profiler, lambda: train_step(weights).block_until_ready())
+    summary = profiler.captures[0].summary
+    assert (summary.steps, summary.step_time_s) == ((), None)
+    assert any(f.kind == "incomplete_capture" and remedy in f.advice for f in summary.findings)
+
+
+def counted(loop):
+    """The steps that a loop logs, and whether they can be timed."""
+    with tpuprof_hooks.capture(steps=[], address=None) as profiler:
+        probes = profiler._counter.run.probes
+        log = probes.log.reader()
+        loop(profiler)
+    steps = [event for event in log.take() if isinstance(event, Step) and event.count]
+    return [step.number for step in steps], probes.steps.problem
+
+
+def one_after_an_abandoned_one(profiler):
+    next(warm_up := profiler.iterate(range(9)))
+    next(warm_up)
+    list(profiler.iterate(range(2)))
+
+
+def chained(profiler):
+    list(itertools.chain(profiler.iterate("ab"), profiler.iterate("cd")))
+
+
+def inner_loop_in_a_phase(profiler):
+    for _ in profiler.iterate(range(4)):
+        with tpuprof_hooks.phase("eval"):
+            list(profiler.iterate(range(3)))
+
+
+def steps_inside_iterate(profiler):
+    for number in profiler.iterate(range(4)):
+        with profiler.step(number):
+            pass
+
+
+def iterate_inside_steps(profiler):
+    items = profiler.iterate(range(9))
+    for _ in range(4):
+        with profiler.step(), profiler.step():
+            next(items)
+
+
+def an_epoch_on_each_thread(profiler):
+    list(profiler.iterate("a"))
+    on_thread(lambda: list(profiler.iterate("bc")))
+    list(profiler.iterate("d"))
+
+
+def with_a_bad_batch(profiler):
+    items = profiler.iterate(Resumable())
+    for _ in range(5):
+        with contextlib.suppress(OSError):
+            next(items)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        one_after_an_abandoned_one,
+        chained,
+        inner_loop_in_a_phase,
+        steps_inside_iterate,
+        iterate_inside_steps,
+        an_epoch_on_each_thread,
+        with_a_bad_batch,
+    ],
+)
+def test_these_loops_have_four_true_steps(loop):
+    assert counted(loop) == ([0, 1, 2, 3], None)
+
+
+def test_a_phase_is_paused_time_and_an_event_in_the_trace():
+    @tpuprof_hooks.phase("save <1>")
+    def save():
+        time.sleep(0.2)
+
+    save()
+    weights = initial()
+    with tpuprof_hooks.capture(steps=(1, 3)) as profiler, tpuprof_hooks.phase("everything"):
+        for number in profiler.iterate(range(5)):
+            train_step(weights).block_until_ready()
+            if number == 2:
+                save()
+    (capture,) = profiler.captures
+    assert numbers(profiler) == [[1, 2, 3]]
+    assert [step.paused_s >= 0.2 for step in capture.summary.steps] == [False, True, False]
+    assert not [f for f in capture.summary.findings if f.source and f.source.function == "save"]
+    assert capture.path.read_bytes().count(b"save <1>") == 2  # The annotation, and our event.
+
+
+def test_a_phase_without_a_name_is_refused():
+    with pytest.raises(tpuprof_hooks.OptionError, match="give it a name"):
+        tpuprof_hooks.phase(print)
+
+
+def test_capture_without_with_warns_once(warnings_of_ours):
+    tpuprof_hooks.capture()
+    assert ["without `with`" in warning for warning in warnings_of_ours()] == [True]
+    profiler = tpuprof_hooks.capture()
+    assert list(profiler.iterate("ab")) == ["a", "b"]
+    del profiler
+    assert len(warnings_of_ours()) == 2

@@ -1,0 +1,111 @@
+"""What we change in the user's process, and that it is changed back."""
+
+import gc
+import logging
+import re
+import sys
+
+import pytest
+
+import tpuprof_hooks
+from tpuprof_hooks._model.events import Collection, EventLog, Pause
+from tpuprof_hooks._probes.garbage import GarbageProbe
+from tpuprof_hooks._util.changes import Kind
+from tpuprof_hooks._util.threads import start_thread
+
+from support.paths import ROOT
+from support.processes import python, script
+
+STATE = """
+    import atexit, gc, os, random, signal, sys, threading, jax
+    from support.processes import eventually
+
+    def state():
+        private = jax._src.profiler
+        return [
+            {k: v for k, v in os.environ.items() if "GRPC" in k or "TPUPROF" in k},
+            sys.getswitchinterval(), signal.getsignal(signal.SIGTERM), list(gc.callbacks),
+            random.getstate(), private._profile_state.lock, vars(private.PGLEProfiler)["trace"],
+            list(jax._src.monitoring._event_duration_secs_listeners), threading.active_count(),
+        ]
+"""
+
+
+def test_the_manual_lists_every_kind():
+    section = (ROOT / "docs/failures.md").read_text().partition("## What we change")[2]
+    rows = re.findall(r"^\| (.+?) \|", section.partition("\n## ")[0], re.MULTILINE)
+    assert rows[1:] == [kind.value for kind in Kind]
+
+
+def test_a_block_leaves_only_what_the_manual_says_it_does():
+    code = """
+    from tpuprof_hooks._util.changes import IN_FORCE
+    from support.training import initial, train
+
+    initial()
+    before = state()
+    train(6, steps=(1, 3), pause_s=0.005)
+    eventually(lambda: state() == before, 20)
+    print(sorted(change.kind.name for change in IN_FORCE))
+    [change.undo() for change in list(IN_FORCE)]
+    """
+    done = python(script(STATE + code), unset=["GRPC_ENABLE_FORK_SUPPORT"])
+    assert done.stdout == "['FENCE_PROGRAM', 'FORK_HANDLERS', 'FORK_HOOK']\n"
+
+
+@pytest.mark.parametrize("when", ["before the import", "after it"])
+def test_when_disabled_nothing_is_changed(when):
+    code = """
+    os.environ["TPUPROF_DISABLED"] = "1"
+    before, hooks = state(), atexit._ncallbacks()
+    if sys.argv[1] == "after it":
+        del os.environ["TPUPROF_DISABLED"]
+    import tpuprof_hooks
+    os.environ["TPUPROF_DISABLED"] = "1"
+    with tpuprof_hooks.capture() as profiler, tpuprof_hooks.phase("eval"):
+        for _ in profiler.iterate(range(2)):
+            assert state() == before
+    assert not tpuprof_hooks._util.changes.IN_FORCE
+    print(profiler.captures, os.listdir())
+    """
+    done = python(script(STATE + code), when, unset=["GRPC_ENABLE_FORK_SUPPORT"])
+    assert done.stdout == "[] ['job.py']\n"
+
+
+@pytest.mark.parametrize("seconds", [0.001, 0.02])
+def test_a_switch_interval_that_the_user_sets_stays(seconds):
+    try:
+        with tpuprof_hooks.capture(address=None):
+            assert sys.getswitchinterval() < 0.001
+            sys.setswitchinterval(seconds)
+        with tpuprof_hooks.capture(address=None):
+            assert sys.getswitchinterval() == pytest.approx(seconds)
+    finally:
+        sys.setswitchinterval(0.005)
+
+
+def test_a_collection_of_our_own_is_a_pause_and_not_the_user_s():
+    events = (log := EventLog()).reader()
+    heap = [[] for _ in range(100_000)]
+    gc.collect()
+    with GarbageProbe(log).start():
+        start_thread("test", gc.collect).join()
+        gc.collect()
+    del heap
+    ours, theirs = events.take()
+    assert (type(ours), ours.name) == (Pause, "tpuprof")
+    assert (type(theirs), theirs.is_explicit) == (Collection, True)
+
+
+def test_the_job_s_own_exporter_errors_are_logged_even_while_ours_exports(caplog):
+    from tpuprof_hooks._telemetry.private import _warning_once
+
+    logger, warned = logging.getLogger("opentelemetry.exporter.otlp.example"), []
+
+    class Exporter:
+        def export(self):
+            logger.error("ours")
+            start_thread("test", lambda: logger.error("theirs")).join()
+
+    _warning_once(Exporter(), warned.append).export()
+    assert (warned, caplog.messages, logger.filters) == (["ours"], ["theirs"], [])
