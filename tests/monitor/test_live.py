@@ -50,10 +50,11 @@ def test_a_stall_is_explained_the_first_time(culprit, spans, warnings_of_ours):
 
 
 def test_a_long_collection_is_named(spans):
+    heap = [[] for _ in range(300_000)]
     with tpuprof_hooks.capture(steps=[], tracer_provider=spans) as profiler:
         for number in profiler.iterate(range(60)):
             end = time.monotonic() + 0.4 * (number == 55)
-            while time.monotonic() < end:
+            while heap and time.monotonic() < end:
                 gc.collect()
     assert [span.attributes["tpuprof.stall.cause"] for span in stalls_at(spans, 55)] == ["gc"]
 

@@ -71,7 +71,7 @@ class Job:
     def __init__(self, undo, **options):
         self.options, self.recorded = resolve(options), []
         probes = Probes(sys._getframe(), "jax", Console(), undo)
-        self.steps = probes.steps
+        self.steps, self.log = probes.steps, probes.log
         self.scheduler = CaptureScheduler(self.options, probes, Console(), self._keep)
         self.steps.on_step = self.scheduler.on_step
         self.steps.on_loop_end = self.scheduler.on_loop_end

@@ -72,6 +72,7 @@ class Recording:
         self._frameworks = frameworks.to_record(probes.framework)
         self._native: NativeProfilers | None = None
         self._while_recording = contextlib.ExitStack()
+        self._until_stopped = contextlib.ExitStack()
         self._annotation: Any = None
         self._error: Exception | None = None
         self._problems: tuple[str, ...] = ()
@@ -232,7 +233,9 @@ class Recording:
         self._native = NativeProfilers(self._frameworks, settings, logdir, self._console)
         self._native.start()
         self.budget = memory.MemoryBudget(self.budget.limit_bytes, memory.used_bytes())
-        self._events = self._probes.log.reader()
+        self._events = self._until_stopped.enter_context(
+            contextlib.closing(self._probes.log.reader())
+        )
         self._start = monotonic()
         self._zero_ns = time.time_ns() - time.monotonic_ns()
         on_tensorflow = self._frameworks[0] is frameworks.TENSORFLOW
@@ -266,7 +269,7 @@ class Recording:
         if self.last_step and frameworks.is_on_gpu(self._probes.framework):
             wait_until(lambda: self._training_waits, _NEXT_STEP_S)
         native, self._native = self._native, None
-        with contextlib.ExitStack() as undo:
+        with self._until_stopped, contextlib.ExitStack() as undo:
             with self._while_recording:
                 if native is None:
                     return

@@ -1,7 +1,6 @@
 """What the probes see, and the log that they write it to. Times are `time.monotonic()`."""
 
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -81,11 +80,15 @@ Event = Step | Pause | Compile | Collection | Sample
 
 
 class Reader:
-    """Gets each event that is logged during its life, once."""
+    """Gets each event that is logged until it is closed, once."""
 
     def __init__(self, log: "EventLog") -> None:
         self._log = log
         self.unread: deque[Event] = deque(maxlen=MOST_EVENTS)
+
+    def close(self) -> None:
+        self._log.readers -= {self}
+        self.unread.clear()
 
     def take(self) -> list[Event]:
         self._log.flush()
@@ -97,7 +100,7 @@ class EventLog:
 
     def __init__(self) -> None:
         self._new: deque[Event] = deque(maxlen=MOST_EVENTS)
-        self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+        self.readers: frozenset[Reader] = frozenset()
         self._lock = threading.Lock()
         self.add = self._new.append
         # For a probe that cannot run Python where it observes, and adds its events afterwards.
@@ -105,13 +108,12 @@ class EventLog:
 
     def reader(self) -> Reader:
         self.flush()
-        with self._lock:
-            self._readers.add(reader := Reader(self))
+        self.readers |= {reader := Reader(self)}
         return reader
 
     def flush(self) -> None:
         with self._lock:
             self.before_flush()
             events = [self._new.popleft() for _ in range(len(self._new))]
-            for reader in self._readers:
+            for reader in self.readers:
                 reader.unread.extend(events)
