@@ -16,6 +16,8 @@ from tpuprof_hooks.summary import Capture
 
 T = TypeVar("T")
 
+_open_phases = threading.local()
+
 
 @with_options_doc
 def capture(**options: Unpack[Keywords]) -> "Profiler":
@@ -46,6 +48,9 @@ class Profiler:
     def __del__(self) -> None:
         if counter := vars(self).get("_counter"):
             counter.warn_if_unentered()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_depth": 0, "_counter": StepCounter()}
 
     @property
     def address(self) -> str | None:
@@ -86,8 +91,7 @@ class Profiler:
 
     def step(self, number: SupportsIndex | None = None) -> contextlib.AbstractContextManager[None]:
         """A context manager around one step. Without a number, it counts by itself."""
-        if number is not None:
-            self._counter.set_number(number)
+        self._counter.given_number = number
         return self._counter
 
     def _repr_html_(self) -> str | None:
@@ -108,14 +112,18 @@ class phase(contextlib.ContextDecorator):
         if callable(name):
             raise OptionError(f'phase({name!r}): give it a name, as in @phase("eval").')
         self._name = str(name) or "phase"
-        self._entries = threading.local()
+
+    def _entries(self) -> list[contextlib.ExitStack]:
+        """Kept outside this object, so that a decorated function can be pickled."""
+        return vars(_open_phases).setdefault(self._name, [])  # type: ignore[no-any-return]
 
     def __enter__(self) -> None:
-        stack = contextlib.ExitStack()
-        vars(self._entries).setdefault("open", []).append(stack)
+        self._entries().append(stack := contextlib.ExitStack())
         for run in list(OPEN_RUNS):
             stack.enter_context(run.phase(self._name))
 
     def __exit__(self, *_: Any) -> None:
-        if entries := vars(self._entries).get("open"):
+        if entries := self._entries():
             entries.pop().close()
+        if not entries:
+            del vars(_open_phases)[self._name]

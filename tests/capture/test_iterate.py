@@ -16,7 +16,7 @@ import pytest
 import tpuprof_hooks
 from tpuprof_hooks._model.events import Step
 
-from support.processes import python, script
+from support.processes import eventually, python, script
 from support.training import initial, numbers, train_step
 
 
@@ -78,6 +78,34 @@ def test_it_has_a_length_only_if_the_loader_has(iterate):
     assert not hasattr(iterate(x for x in "ab"), "__len__")
 
 
+def test_a_length_that_raises_is_no_length(iterate):
+    class Loader(list):
+        def __len__(self):
+            raise NotImplementedError
+
+    assert list(iterate(Loader("ab"))) == ["a", "b"]
+
+
+def test_an_iterator_that_starts_again_does_so_once_for_each_loop(iterate):
+    class Epochs(Resumable):
+        starts = 0
+
+        def __iter__(self):
+            self.position, self.starts = 3, self.starts + 1
+            return self
+
+    items = iterate(loader := Epochs())
+    assert ([[*items], [*items]], loader.starts) == ([[4, 5]] * 2, 2)
+
+
+def test_tensorflow_s_checkpoint_keeps_its_position(iterate):
+    tf = pytest.importorskip("tensorflow")
+    items, restored = iterate(tf.data.Dataset.range(9)), iterate(tf.data.Dataset.range(9))
+    assert [int(next(items)) for _ in range(3)] == [0, 1, 2]
+    tf.train.Checkpoint(it=restored).restore(tf.train.Checkpoint(it=items).save("position"))
+    assert int(next(restored)) == 3
+
+
 def test_a_generator_can_be_sent_to_and_closed(iterate):
     def echo():
         yield (yield)
@@ -103,6 +131,11 @@ def test_it_keeps_neither_a_batch_nor_a_finished_loader_alive(iterate):
     alive = weakref.ref(loader := Resumable())
     next(iterate(loader))
     del loader
+    assert alive() is None
+    items = iterate([batch := Resumable()])
+    alive = weakref.ref(batch)
+    del batch
+    collections.deque(items, 0)
     assert alive() is None
 
 
@@ -153,6 +186,14 @@ def prefetched(profiler, work):
         work()
 
 
+def prefetched_generator(profiler, work):
+    def batches():
+        yield from profiler.iterate(range(12))
+
+    for _ in threaded(batches()):
+        work()
+
+
 def from_two_threads(profiler, work):
     def step():
         with profiler.step():
@@ -179,6 +220,7 @@ def work_on_another_thread(profiler, work):
         (zipped, "profiler.iterate(zip(a, b))"),
         (nested, "phase() around an inner loop"),
         (prefetched, "profiler.iterate(prefetch(loader))"),
+        (prefetched_generator, "profiler.iterate(prefetch(loader))"),
         (from_two_threads, "on one of them only"),
         (buffered, "Put iterate() around it"),
         (work_on_another_thread, "on that thread"),
@@ -193,6 +235,29 @@ def test_steps_that_cannot_be_timed_are_null_with_a_remedy(loop, remedy):
     assert any(f.kind == "incomplete_capture" and remedy in f.advice for f in summary.findings)
 
 
+@pytest.mark.parametrize("loop", [zipped, nested])
+def test_later_steps_are_the_first_loop_s(loop, warnings_of_ours):
+    weights = initial()
+    with tpuprof_hooks.capture(steps=(4, 5), address=None) as profiler:
+        loop(profiler, lambda: train_step(weights).block_until_ready())
+    assert numbers(profiler) == [[4, 5]]
+    assert {op.count for op in profiler.captures[0].summary.ops} == {2 if loop is zipped else 4}
+    assert ["two loops marked steps" in warning for warning in warnings_of_ours()] == [True]
+
+
+def test_a_break_never_waits_in_a_finalizer(monkeypatch):
+    threads, weights = [], initial()
+    with tpuprof_hooks.capture(steps=(0, 1), address=None) as profiler:
+        for number in profiler.iterate(range(9)):
+            train_step(weights).block_until_ready()
+            if number == 1:
+                fence = lambda *_: threads.append(threading.current_thread().name)  # noqa: E731
+                monkeypatch.setattr("tpuprof_hooks._probes.jax_framework.fence", fence)
+                break
+        eventually(lambda: profiler.captures)
+    assert (numbers(profiler), threads) == ([[0, 1]], ["tpuprof-fence"])
+
+
 def counted(loop):
     """The steps that a loop logs, and whether they can be timed."""
     with tpuprof_hooks.capture(steps=[], address=None) as profiler:
@@ -200,7 +265,7 @@ def counted(loop):
         log = probes.log.reader()
         loop(profiler)
     steps = [event for event in log.take() if isinstance(event, Step) and event.count]
-    return [step.number for step in steps], probes.steps.problem
+    return [step.number for step in steps], probes.steps.doubt
 
 
 def one_after_an_abandoned_one(profiler):
@@ -238,6 +303,10 @@ def an_epoch_on_each_thread(profiler):
     list(profiler.iterate("d"))
 
 
+def handed_to_a_thread_that_trains(profiler):
+    on_thread(list, profiler.iterate("abcd"))
+
+
 def with_a_bad_batch(profiler):
     items = profiler.iterate(Resumable())
     for _ in range(5):
@@ -254,6 +323,7 @@ def with_a_bad_batch(profiler):
         steps_inside_iterate,
         iterate_inside_steps,
         an_epoch_on_each_thread,
+        handed_to_a_thread_that_trains,
         with_a_bad_batch,
     ],
 )
@@ -278,6 +348,36 @@ def test_a_phase_is_paused_time_and_an_event_in_the_trace():
     assert [step.paused_s >= 0.2 for step in capture.summary.steps] == [False, True, False]
     assert not [f for f in capture.summary.findings if f.source and f.source.function == "save"]
     assert capture.path.read_bytes().count(b"save <1>") == 2  # The annotation, and our event.
+
+
+def test_work_that_is_queued_when_a_phase_begins_is_the_steps():
+    weights = initial(700)
+    with tpuprof_hooks.capture(steps=(0, 9), address=None) as profiler:
+        for number in profiler.iterate(range(10)):
+            weights = train_step(weights)
+            if number == 8:
+                with tpuprof_hooks.phase("checkpoint"):
+                    weights.block_until_ready()
+    summary = profiler.captures[0].summary
+    assert summary.mean_part_s("device_s") > summary.mean_part_s("paused_s")
+
+
+def test_blocks_after_an_iterator_that_was_left_open_are_steps():
+    def loop(profiler):
+        next(left_open := profiler.iterate(range(9)))
+        for _ in range(4):
+            with profiler.step():
+                pass
+        return left_open
+
+    assert counted(loop) == ([0, 2, 3, 4], None)  # The first block looks like part of step 0.
+
+
+def test_a_profiler_and_a_phase_can_be_copied_while_in_use():
+    with tpuprof_hooks.capture(steps=[]) as profiler, (marked := tpuprof_hooks.phase("eval")):
+        twin, _ = pickle.loads(pickle.dumps((profiler, marked)))
+    with twin:
+        assert twin.address
 
 
 def test_a_phase_without_a_name_is_refused():

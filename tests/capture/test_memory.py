@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from tpuprof_hooks._capture import memory
 from tpuprof_hooks._capture.memory import MemoryBudget, free_bytes
+from tpuprof_hooks._model.events import EventLog
 
 from support.processes import python, script
 
@@ -19,16 +21,29 @@ def budget_after(*readings):
 
 
 def test_the_budget_leaves_room_for_the_stop():
-    assert [budget_after((used, False)).is_spent for used in (599, 600)] == [False, True]
+    assert [budget_after((used, False)).left_bytes for used in (599, 600)] == [MB, 0]
     assert budget_after((590, False)).next_check_s < budget_after((500, False)).next_check_s
 
 
 def test_a_compiler_s_memory_is_not_the_recording_s():
-    assert not budget_after((550, False), (3000, True), (900, False), (940, False)).is_spent
+    assert (
+        budget_after((550, False), (3000, True), (900, False), (940, False)).left_bytes == 10 * MB
+    )
 
 
 def test_what_the_job_frees_buys_the_recording_nothing():
-    assert budget_after((100, False), (200, False)).is_spent
+    assert budget_after((100, False), (200, False)).left_bytes == 0
+
+
+def test_a_slow_malloc_is_asked_only_when_the_process_has_grown(monkeypatch):
+    residents, heaps = iter([1000, 1050, 1100]), iter([500, 520])
+    monkeypatch.setattr(memory, "_SLOW_S", -1)
+    monkeypatch.setattr(memory, "_resident_bytes", residents.__next__)
+    monkeypatch.setattr(memory, "_heap_bytes", heaps.__next__)
+    events = (log := EventLog()).reader()
+    gauge = memory.MemoryGauge(log)
+    assert [gauge.used_bytes(100) for _ in range(3)] == [500, 550, 520]
+    assert [pause.name for pause in events.take()] == ["tpuprof"] * 2
 
 
 @pytest.mark.parametrize(("limit", "free"), [("3000\n", 2000), ("max\n", 8192)])

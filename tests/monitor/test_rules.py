@@ -30,7 +30,9 @@ class Job:
         )
         self.log = EventLog()
         self._reader, self._inside = self.log.reader(), []
-        self.steps = StepProbe(self.log, lambda: self.now)
+        self.busy_until = 0.0
+        queue = SimpleNamespace(follow=lambda: None, busy_until=lambda: self.busy_until)
+        self.steps = StepProbe(self.log, queue, lambda: self.now)
         self.incidents = Incidents(Console(), telemetry, lambda: self.now)
         self.checker = StepChecker(self.incidents, telemetry, None)
         self.hangs = HangDetector(self.incidents, self.checker)
@@ -110,6 +112,22 @@ def test_nothing_in_a_phase_is_reported_and_its_time_is_not_the_step_s(job):
     assert (job.spans, job.times[-1]) == ([], pytest.approx(0.01))
 
 
+@pytest.mark.parametrize("is_between_loops", [False, True])
+def test_queued_work_that_runs_into_a_pause_is_the_steps_time(job, is_between_loops):
+    for _ in range(5):
+        for _ in range(20):
+            job.now += 0.0001
+            job.next_step()
+        if is_between_loops:
+            job.steps.end_loop()
+        job.steps.pause("key", "checkpoint")
+        job.busy_until, job.now = job.now + 0.208, job.now + 5
+        job.next_step()
+    job.checker.publish()
+    assert job.spans == []
+    assert sorted(job.times[-60:])[5:-5] == [pytest.approx(0.01, rel=0.1)] * 50
+
+
 def test_a_stall_beside_a_phase_is_still_found(job):
     job.steps.pause("key", "eval")
     job.now += 9
@@ -178,7 +196,8 @@ class Result:
         (SAVING, 0.001, False, False),
         (Place("user", Source("train.py", 8)), 0.001, False, False),
         (SAVING, 0.5, False, True),
-        (Place("input"), 0, False, True),
+        (Place("input"), 0, False, False),
+        (Place("sync"), 0, False, True),
         (SAVING, 0, True, True),
     ],
 )

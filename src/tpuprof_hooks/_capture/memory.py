@@ -3,8 +3,11 @@
 import contextlib
 import ctypes
 import os
+import time
 from pathlib import Path
 from typing import Any
+
+from tpuprof_hooks._model.events import EventLog, Pause
 
 _DEFAULT_BYTES = 2_000_000_000
 # Stopping converts the events while it still holds them. JAX and TensorFlow then peak at up to
@@ -13,6 +16,7 @@ _PEAK_FACTOR, _STOP_S_PER_BYTE = 7, 15e-9
 # The fastest that a recording is taken to grow, in bytes per second.
 _FASTEST_GROWTH = 1e9
 _SHORTEST_CHECK_S, _LONGEST_CHECK_S = 0.005, 0.25
+_SLOW_S = 0.002
 
 _libc: Any = ctypes.CDLL(None) if os.name == "posix" else None
 
@@ -25,15 +29,16 @@ class _MallocInfo(ctypes.Structure):
     )
 
 
-def used_bytes() -> int:
-    """The small blocks in use, which leaves out the job's large arrays and its Python objects.
-
-    Without glibc's malloc it is the whole resident size, and without /proc the peak of that.
-    """
+def _heap_bytes() -> int | None:
+    """glibc's blocks in use, which leaves out the job's largest arrays and its Python objects."""
     if mallinfo2 := getattr(_libc, "mallinfo2", None):
         mallinfo2.restype = _MallocInfo
         if (in_use := int(mallinfo2().in_use)) > 1_000_000:  # Else another malloc is loaded.
             return in_use
+    return None
+
+
+def _resident_bytes() -> int:
     with contextlib.suppress(OSError):
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
     with contextlib.suppress(ImportError):
@@ -41,6 +46,28 @@ def used_bytes() -> int:
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts it in bytes.
     return 0
+
+
+class MemoryGauge:
+    """Asking glibc locks malloc, which in a fragmented heap holds the job up for a long time.
+
+    There we go by the resident size, and ask again only when that has grown enough to matter.
+    """
+
+    def __init__(self, log: EventLog) -> None:
+        self._add = log.add
+        self._is_slow = False
+        self._heap = self._resident = 0
+
+    def used_bytes(self, matters_bytes: float) -> int:
+        resident = _resident_bytes()
+        if not self._is_slow or resident - self._resident >= matters_bytes:
+            began, cpu_s = time.monotonic(), time.thread_time()
+            self._heap, self._resident = _heap_bytes() or resident, resident
+            if is_slow := time.thread_time() - cpu_s > _SLOW_S:
+                self._add(Pause(began, time.monotonic(), "tpuprof"))
+            self._is_slow = is_slow
+        return self._heap + resident - self._resident
 
 
 def default_limit() -> int:
@@ -85,13 +112,12 @@ class MemoryBudget:
         self._used, self._was_compiling = used, is_compiling
 
     @property
-    def is_spent(self) -> bool:
-        return self._held * _PEAK_FACTOR >= self.limit_bytes
+    def left_bytes(self) -> float:
+        return self.limit_bytes / _PEAK_FACTOR - self._held
 
     @property
     def next_check_s(self) -> float:
-        left = self.limit_bytes / _PEAK_FACTOR - self._held
-        return min(max(left / _FASTEST_GROWTH, _SHORTEST_CHECK_S), _LONGEST_CHECK_S)
+        return min(max(self.left_bytes / _FASTEST_GROWTH, _SHORTEST_CHECK_S), _LONGEST_CHECK_S)
 
     @property
     def stop_s(self) -> float:

@@ -67,6 +67,7 @@ class Recording:
         self.first_step: Step | None = None
         self.last_step: Step | None = None
         self.budget = memory.MemoryBudget(options.max_recording_bytes or memory.default_limit(), 0)
+        self._gauge = memory.MemoryGauge(probes.log)
         self._options, self._probes, self._console = options, probes, console
         self._deliver = deliver
         self._frameworks = frameworks.to_record(probes.framework)
@@ -99,16 +100,16 @@ class Recording:
 
     def mark(self, step: Step) -> None:
         """A step begins. XProf recognises the annotation by these stats."""
-        self._close_annotation()
+        self.close_annotation()
         self.first_step, self.last_step = self.first_step or step, step
-        if not self._probes.steps.problem:
+        if not self._probes.steps.problem_since():
             self._annotation = self._frameworks[0].annotate("train", _r=1, step_num=step.number)
 
     def unmark(self) -> None:
         """The latest step's batch never came."""
         if self._annotation is not None:
             self._annotation.set_metadata(**{VOID_STAT: 1})
-        self._close_annotation()
+        self.close_annotation()
 
     def annotate(self, name: str) -> Any:
         return self._frameworks[0].annotate(name)
@@ -130,10 +131,11 @@ class Recording:
         try:
             if self.state is State.RECORDING:
                 last_end = (self.last_step and self.last_step.end) or 0
-                just_ended = monotonic() - last_end < _JUST_ENDED_S
+                trains = threading.get_ident() == self._probes.stacks.thread.ident
+                just_ended = trains and monotonic() - last_end < _JUST_ENDED_S
                 self._is_drained, self._ends_with_step = self.fence(fence_s), just_ended
-                if threading.get_ident() == self._probes.stacks.thread.ident:
-                    self._close_annotation()
+                if trains:
+                    self.close_annotation()
         finally:
             self.end(problem)
         self.wait_if_on_gpu(fence_s)
@@ -176,7 +178,7 @@ class Recording:
                 Recording.holder = None
         self._thread.wake()
 
-    def _close_annotation(self) -> None:
+    def close_annotation(self) -> None:
         """An annotation that is still open when recording stops is lost."""
         annotation, self._annotation = self._annotation, None
         if annotation is not None:
@@ -232,7 +234,7 @@ class Recording:
         settings, logdir = Settings(*levels, advanced_configuration(opts)), self._options.logdir
         self._native = NativeProfilers(self._frameworks, settings, logdir, self._console)
         self._native.start()
-        self.budget = memory.MemoryBudget(self.budget.limit_bytes, memory.used_bytes())
+        self.budget = memory.MemoryBudget(self.budget.limit_bytes, self._gauge.used_bytes(0))
         self._events = self._until_stopped.enter_context(
             contextlib.closing(self._probes.log.reader())
         )
@@ -246,12 +248,12 @@ class Recording:
         asked_s, longest_s = self.plan.request.duration_ms / 1000, self._options.max_duration_secs
         left_s = self._start + (asked_s or longest_s) - monotonic()
         is_compiling = self._probes.sampler.latest_place.activity == "compile"
-        self.budget.update(memory.used_bytes(), is_compiling)
+        self.budget.update(self._gauge.used_bytes(self.budget.left_bytes), is_compiling)
         if left_s <= 0 and asked_s:
             self.end()
         elif left_s <= 0:
             self._end_at(f"its longest duration, {units.duration(longest_s)}", "max_duration_secs")
-        elif self.budget.is_spent:
+        elif self.budget.left_bytes <= 0:
             limit = units.size(self.budget.limit_bytes)
             self._end_at(f"its memory limit, {limit}", "max_recording_bytes")
         elif len(self._events.unread) > 0.9 * MOST_EVENTS:
@@ -286,8 +288,8 @@ class Recording:
         # A pause that ends between these two lines is stored twice, which changes no figure.
         open_pause, logged = probes.steps.open_pause(), self._events.take()
         events = [e for e in (*logged, open_pause) if e and not isinstance(e, Step)]
-        steps = []
-        if (first := self.first_step) and (last := self.last_step) and not probes.steps.problem:
+        steps, problem = [], probes.steps.problem_since(self._start)
+        if (first := self.first_step) and (last := self.last_step) and not problem:
             steps = [
                 e for e in logged if isinstance(e, Step) and first.start <= e.start < last.start
             ]
@@ -302,7 +304,7 @@ class Recording:
             drained=self._is_drained,
             ends_with_step=self._ends_with_step and all(mark.end_ns for mark in seen.steps),
             first_step=probes.steps.first_number,
-            steps_problem=probes.steps.problem,
+            steps_problem=problem,
             hints=probes.user_code,
             devices=frameworks.local_devices(framework),
             host_tracer_level=opts.host_tracer_level,

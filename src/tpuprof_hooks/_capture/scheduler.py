@@ -16,6 +16,7 @@ from tpuprof_hooks._probes.framework import QUEUE_DEPTH
 from tpuprof_hooks._probes.probes import Probes
 from tpuprof_hooks._util.console import Console
 from tpuprof_hooks._util.signals import wait_until
+from tpuprof_hooks._util.threads import start_thread
 
 # How long training waits for the previous recording to stop before it goes on without a capture.
 PREVIOUS_STOP_S = 1.0
@@ -114,20 +115,28 @@ class CaptureScheduler:
         with LOCK:
             self._steps.notify_from = -math.inf if self.is_busy else self._first_due_step()
 
-    def on_loop_end(self, step: Step) -> None:
+    def on_loop_end(self, step: Step, may_wait: bool) -> None:
         if self._is_closed or (recording := self.find(State.RECORDING)) is None:
             return
         if step.count <= 0:
             recording.unmark()
+        end: Callable[[], object]
         if recording.window and step.count <= 0 and recording.first_step is step:
             # The window's first batch never came, so it opens again in the next epoch.
             recording.cancel(None)
-            recording.wait_if_on_gpu()
             self._add(recording.plan)
+            end = recording.wait_if_on_gpu
         elif recording.window and step.last >= recording.window.last:
+            end = recording.finish
+        else:
+            return
+        if may_wait:
             began = monotonic()
-            recording.finish()
+            end()
             step.held_s += monotonic() - began
+        else:
+            recording.close_annotation()
+            start_thread("fence", end)
 
     def end_if_overdue(self, usual_s: float) -> None:
         """From another thread: end a capture that should not wait for the next step to do so."""

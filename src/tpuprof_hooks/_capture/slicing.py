@@ -29,7 +29,8 @@ def observations(events: Sequence[Event], start: float, end: float, zero_ns: int
         elif isinstance(event, Sample):
             samples += [event] if start <= event.end <= end else []
         elif start <= event.end and event.start < end:
-            timed.append(_host_event(event, unix(event.start), unix(event.end)))
+            began = event.start + (event.busy_s if isinstance(event, Pause) else 0)
+            timed.append(_host_event(event, unix(began), unix(event.end)))
     places: dict[Place, int] = {}
     indices = tuple(places.setdefault(sample.place, len(places)) for sample in samples)
     times = tuple(unix(sample.end) for sample in samples)

@@ -43,6 +43,8 @@ class Pause(NamedTuple):
     start: float
     end: float
     name: str | None = None
+    # For this long from its start, the device was still doing the work of earlier steps.
+    busy_s: float = 0.0
 
 
 class Compile(NamedTuple):

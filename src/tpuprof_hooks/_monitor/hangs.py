@@ -31,7 +31,7 @@ class HangDetector:
 
     def step_age_s(self, steps: StepProbe, now: float) -> float | None:
         """How long the current step has been running, since any pause in it."""
-        if (step := steps.current) is None or steps.open_pause() or steps.problem:
+        if (step := steps.current) is None or steps.open_pause() or steps.problem_since():
             return None
         return now - max(step.start, self._phase_ended_at)
 
@@ -42,7 +42,7 @@ class HangDetector:
             return "waiting"
         if pause and pause.name:
             return "idle"
-        if steps.problem:
+        if steps.problem_since():
             return "training"
         in_step = step is not None and step.end is None and not pause
         since = max(step.start if step else steps.idle_since, self._phase_ended_at)

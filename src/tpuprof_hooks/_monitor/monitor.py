@@ -53,7 +53,7 @@ class Monitor:
     @property
     def step_time_s(self) -> float | None:
         pace = self._checker.pace
-        return pace.usual_s if pace and not self._probes.steps.problem else None
+        return pace.usual_s if pace and not self._probes.steps.problem_since() else None
 
     def stop(self) -> None:
         self._is_over = True
@@ -100,16 +100,13 @@ class Monitor:
             self._telemetry.connect_soon()
 
     def _add_step(self, step: Step, steady: bool) -> None:
-        inside = []
-        if self._recent:
-            inside = [event for event in self._recent if (event.end or 0) > step.start]
-            self._recent.clear()
         if step.held_s:
             self._telemetry.count("overhead.time", step.held_s, {"tpuprof.phase": "fence"})
         if step.loaded:
             self._input_s = (self._input_s or 0.0) + step.loaded - step.start
-        if step.count > 0 and not self._probes.steps.problem:
-            self._checker.add(step, inside, steady)
+        if step.count > 0 and not self._probes.steps.problem_since():
+            self._checker.add(step, self._recent, steady)
+        self._recent.clear()
 
     def _publish(self, now: float) -> None:
         telemetry, probes = self._telemetry, self._probes

@@ -33,13 +33,15 @@ class _Call:
     # Nothing of ours was recording or analysing.
     is_steady: bool
     paused_s: float = 0.0
+    # The part of its pauses, and of one just before it, that the device spent on earlier steps.
+    queued_s: float = 0.0
     collecting_s: float = 0.0
     # A sample of the place where it was seen most while it was overdue.
     sample: Sample | None = None
 
     @property
     def waited_for_device(self) -> bool:
-        return self.sample is not None and self.sample.place.activity == "sync"
+        return self.queued_s > 0 or bool(self.sample and self.sample.place.activity == "sync")
 
 
 class StepChecker:
@@ -55,7 +57,7 @@ class StepChecker:
         self._times: list[float] = []
 
     def add(self, step: Step, inside: Sequence[Event], steady: bool) -> None:
-        """`inside` is what else was logged during the step."""
+        """`inside` is what else was logged since the step before."""
         if (end := step.end) is None:
             return
         self.calls += 1
@@ -88,8 +90,12 @@ class StepChecker:
     def _read_events(self, call: _Call, inside: Sequence[Event]) -> bool:
         """Complete `call`, report its compiles, and say whether they explain its time."""
         pauses = [event for event in inside if isinstance(event, Pause)]
-        call.paused_s = sum(pause.end - max(pause.start, call.step.start) for pause in pauses)
-        call.seconds = max(call.seconds - call.paused_s, 0.0)
+        call.paused_s = sum(
+            max(pause.end - max(pause.start, call.step.start), 0) for pause in pauses
+        )
+        call.queued_s = sum(pause.busy_s for pause in pauses)
+        call.seconds = max(call.seconds - call.paused_s, 0.0) + call.queued_s
+        inside = [event for event in inside if (event.end or 0) > call.step.start]
         timed = [event for event in inside if isinstance(event, Compile | Collection)]
         timed = [e for e in timed if not any(p.start <= e.end <= p.end for p in pauses)]
         call.collecting_s = sum(e.end - e.start for e in timed if isinstance(e, Collection))
@@ -122,7 +128,7 @@ class StepChecker:
     def _check(self, call: _Call, pace: Pace) -> None:
         count, waited = call.step.count, call.waited_for_device
         usual = pace.usual_s * count
-        lost = call.seconds - usual - (pace.expected_wait_s * count if waited else 0)
+        lost = call.seconds - usual - (call.queued_s or waited * pace.expected_wait_s * count)
         if lost >= _STALL_S and lost >= _STALL_STEPS * usual and not call.is_exempt:
             self._stalled(call, lost, pace)
             return

@@ -205,7 +205,7 @@ def pending_arrays(thread_root: CodeType | None) -> tuple[list[Any], list[Any]]:
 
 def is_pending(array: Any) -> bool:
     with suppress_failure():  # It was donated meanwhile, or is the result of work that failed.
-        return not array.is_deleted() and not array.is_ready()
+        return array is not None and not array.is_deleted() and not array.is_ready()
     return False
 
 

@@ -24,9 +24,9 @@ class Liveness:
         self._awaited: list[weakref.ref[Any]] = []
 
     def is_working(self, place: Place, now: float) -> bool:
-        """Whether it entered or left a library's call, used the CPU, or got a device's result."""
+        """Whether it entered or left a framework's call, used the CPU, or got a device's result."""
         before, self._place = self._place or place, place
-        moved = before != place and {before.activity, place.activity} != {"user"}
+        moved = before != place and bool({before.activity, place.activity} - {"user", "input"})
         if now - self._checked < _CHECK_S:
             return moved
         cpu_s = self._read_cpu_s()
@@ -34,7 +34,8 @@ class Liveness:
         least_s = 0 if place.activity == "framework" else _BUSY_SHARE * (now - self._checked)
         ran, self._checked, self._cpu_s = cpu_s - self._cpu_s > least_s, now, cpu_s
         finished = not all(jax_framework.is_pending(array()) for array in self._awaited)
-        self._awaited = list(map(weakref.ref, jax_framework.pending_arrays(self._thread.root)[0]))
+        own, others = jax_framework.pending_arrays(self._thread.root)
+        self._awaited = list(map(weakref.ref, own + others if place.waits_for_thread else own))
         return moved or ran or finished
 
     def _read_cpu_s(self) -> float:

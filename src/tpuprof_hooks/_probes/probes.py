@@ -6,6 +6,7 @@ from types import FrameType
 from tpuprof_hooks._model.events import EventLog
 from tpuprof_hooks._model.observations import Hints
 from tpuprof_hooks._probes.compiles import CompileProbe
+from tpuprof_hooks._probes.device_queue import QueueProbe
 from tpuprof_hooks._probes.garbage import GarbageProbe
 from tpuprof_hooks._probes.sampler import Sampler
 from tpuprof_hooks._probes.stacks import StackReader
@@ -22,12 +23,13 @@ class Probes:
         self.user_code = Hints()
         self.log = EventLog()
         self.stacks = StackReader(caller)
-        self.steps = StepProbe(self.log)
+        queue = QueueProbe(self.stacks)
+        self.steps = StepProbe(self.log, queue)
         self.garbage = GarbageProbe(self.log)
         undo.enter_context(self.garbage.start())
         self.compiles = CompileProbe(self.log, self.stacks)
         undo.callback(self.compiles.stop)
-        self.sampler = Sampler(self.log, self.steps, self.stacks, console)
+        self.sampler = Sampler(self.log, self.steps, self.stacks, queue, console)
         undo.callback(self.sampler.stop)
         self.follow_loop(caller)
 

@@ -8,6 +8,7 @@ from time import monotonic
 
 from tpuprof_hooks._model.events import EventLog, Sample, Step
 from tpuprof_hooks._model.observations import Place
+from tpuprof_hooks._probes.device_queue import QueueProbe
 from tpuprof_hooks._probes.framework import QUEUE_DEPTH
 from tpuprof_hooks._probes.liveness import Liveness
 from tpuprof_hooks._probes.stacks import StackReader, other_threads, stack_text
@@ -38,9 +39,14 @@ def recording_period_s(seconds: float, steps: int, samples: int) -> float:
 
 class Sampler:
     def __init__(
-        self, log: EventLog, steps: StepProbe, stacks: StackReader, console: Console
+        self,
+        log: EventLog,
+        steps: StepProbe,
+        stacks: StackReader,
+        queue: QueueProbe,
+        console: Console,
     ) -> None:
-        self._add, self._steps, self._stacks = log.add, steps, stacks
+        self._add, self._steps, self._stacks, self._queue = log.add, steps, stacks, queue
         # The monitor sets these: the usual step, and whether it wants samples of every step.
         self.usual_s = 0.0
         self.samples_all_steps = False
@@ -55,6 +61,7 @@ class Sampler:
         self._random = random.Random(0)
         self._thread = Background("sampler", console, "sample the training thread", self._tick)
         self._thread.wake()
+        queue.on_follow = self._thread.wake
         self.stop = self._thread.stop
 
     @contextlib.contextmanager
@@ -77,10 +84,12 @@ class Sampler:
         overdue = step if is_overdue else None
         if not step and now - self._steps.idle_since > _GAP_S:  # A gap between loops can hang too.
             overdue = self._steps.previous
-        if overdue and (pause := self._steps.open_pause()) and pause.name:
+        if (pause := self._steps.open_pause()) and pause.name:
             overdue = None
         if recording or overdue or (step and self.samples_all_steps):
             self._sample(before, overdue)
+        if pause and self._queue.awaited:  # Asking for the pause has polled that work.
+            return _SHORTEST_S
         if recording is None:
             return _OVERDUE_PERIOD_S if overdue and 0 < late_s < 2 else _WATCHING_PERIOD_S
         self._count += 1

@@ -18,10 +18,14 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from tpuprof_hooks._model.observations import Activity, Place
+from tpuprof_hooks._util.signals import wait_until
 from tpuprof_hooks.summary import Source
 
 _FRAMEWORKS = ("jax", "jaxlib", "tensorflow", "keras", "tf_keras", "optax", "tpuprof_hooks")
 _PROGRESS_BARS = ("tqdm.", "rich.")
+_THREAD_STARTERS = ("threading", "concurrent.futures.thread", "multiprocessing.pool")
+_AWAITS = {"Thread.join": "thread", "Future.result": "thread", "Queue.get": "queue"}
+_ABOUT_TO_WAIT_S = 0.05
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _LIBRARY_FILE = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen |__autograph_generated_file")
 
@@ -104,6 +108,16 @@ def other_threads() -> dict[int | None, FrameType]:
     return dict(threads)
 
 
+def awaited_by(thread: int) -> str | None:
+    """Whether another thread waits, or is about to, for a "thread" to end or for a "queue"."""
+
+    def look() -> str | None:
+        names = (frame.f_code.co_qualname for frame in frames(other_threads().get(thread), 4))
+        return next(filter(None, map(_AWAITS.get, names)), None)
+
+    return look() if wait_until(look, _ABOUT_TO_WAIT_S) else None
+
+
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
@@ -135,7 +149,7 @@ class StackReader:
     def set_loop(self, frame: FrameType | None) -> None:
         """This thread trains. The user's functions on its stack are the loop and its callers."""
         ident, clock = threading.get_ident(), getattr(time, "pthread_getcpuclockid", None)
-        codes = [f.f_code for f in frames(frame, 10_000) if _module(f) != "threading"]
+        codes = [f.f_code for f in frames(frame, 10_000) if _module(f) not in _THREAD_STARTERS]
         self.thread = TrainingThread(ident, codes[-1] if codes else None, clock and clock(ident))
         self._loop = frozenset(f.f_code for f in frames(frame) if self._is_user(f))
         self._places = {}

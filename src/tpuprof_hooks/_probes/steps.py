@@ -5,10 +5,13 @@ from collections.abc import Callable
 from time import monotonic
 
 from tpuprof_hooks._model.events import EventLog, Pause, Step
+from tpuprof_hooks._probes.device_queue import QueueProbe
 
 
 class StepProbe:
-    def __init__(self, log: EventLog, clock: Callable[[], float] = monotonic) -> None:
+    def __init__(
+        self, log: EventLog, queue: QueueProbe, clock: Callable[[], float] = monotonic
+    ) -> None:
         self._add = log.add
         self._clock = clock
         self.first_number: int | None = None
@@ -18,20 +21,25 @@ class StepProbe:
         self.previous: Step | None = None
         self.reached: int | None = None
         self.idle_since = 0.0
-        # Why the loop's steps cannot be timed, and what to write instead.
-        self.problem: str | None = None
+        # Why the loop's steps cannot be timed and what to write instead, and until when that is so.
+        self.doubt: tuple[str, float] | None = None
         # The pauses that are open, outermost first, and when the innermost began or resumed.
         self._pauses: dict[object, str | None] = {}
         self._paused_at = 0.0
+        self._queue = queue
         # `on_step` is called only for a step that goes past `notify_from`.
         self.notify_from = -math.inf
         self.on_step: Callable[[Step], None] = lambda _: None
-        self.on_loop_end: Callable[[Step], None] = lambda _: None
+        self.on_loop_end: Callable[[Step, bool], None] = lambda *_: None
 
     @property
     def number(self) -> int | None:
         """The latest step that has begun."""
         return step.last if (step := self.current) else self.reached
+
+    def problem_since(self, time: float = math.inf) -> str | None:
+        """Why steps since then cannot be timed. Without a time, why the current ones cannot."""
+        return self.doubt[0] if self.doubt and self.doubt[1] >= time else None
 
     def begin(self, number: int, count: int = 1) -> None:
         """`count` steps from `number` on are about to run, as one call. This is the hot path."""
@@ -47,7 +55,9 @@ class StepProbe:
         if number + count > self.notify_from:
             self.on_step(step)
 
-    def end_loop(self, count: int | None = None, *, is_abandoned: bool = False) -> None:
+    def end_loop(
+        self, count: int | None = None, *, is_abandoned: bool = False, may_wait: bool = True
+    ) -> None:
         """No step follows for now. If `count` is given, the last call really ran that many."""
         if (step := self.current) is None:
             return
@@ -57,17 +67,23 @@ class StepProbe:
             self.reached = step.last
         self.previous, self.idle_since, self.current = step, self._clock(), None
         self._add(step)
-        self.on_loop_end(step)
+        self.on_loop_end(step, may_wait)
 
     def open_pause(self) -> Pause | None:
         """The pause in progress, up to now. It has the name of the innermost phase."""
         names = list(self._pauses.values())
         name = next(filter(None, reversed(names)), None)
-        return Pause(self._paused_at, self._clock(), name) if names else None
+        if not names:
+            return None
+        busy_s, start = self._queue.busy_until() - self._paused_at, self._paused_at
+        return Pause(start, self._clock(), name, max(busy_s, 0.0))
 
     def pause(self, key: object, name: str | None = None) -> None:
         """What the thread does until `resume(key)`, or until the next step, is not training."""
+        is_beginning = not self._pauses
         self._switch_pauses({**self._pauses, key: name})
+        if is_beginning:
+            self._queue.follow()
 
     def resume(self, key: object) -> None:
         if key in self._pauses:

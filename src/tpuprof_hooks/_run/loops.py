@@ -4,15 +4,17 @@ Steps come from one source at a time: an iterator, or `step()` blocks, on one th
 takes over from one that was left open. If that one then comes back, the two are interleaved.
 """
 
+import math
 import operator
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field, replace
 from threading import get_ident
 from time import monotonic
 from typing import Any, SupportsIndex
 
+from tpuprof_hooks._probes.stacks import awaited_by
 from tpuprof_hooks._run.run import Run
 from tpuprof_hooks._util.console import Console
 
@@ -20,58 +22,60 @@ from tpuprof_hooks._util.console import Console
 # end of the block at once.
 _UNWINDING_S = 0.1
 
-_TWO_ITERATORS = (
-    "two iterate() loops are open at once. Wrap only the loader whose items are the steps: "
-    "profiler.iterate(zip(a, b)), and phase() around an inner loop"
+_TWO_LOOPS = (
+    "two loops marked steps at once, so from then on only the first one's count. Wrap only the "
+    "loader of steps: profiler.iterate(zip(a, b)), and phase() around an inner loop"
 )
 _TWO_THREADS = "steps come from several threads. Use iterate() or step() on one of them only"
 _READ_AHEAD = (
-    "iterate() is read on another thread than the one that called it. Call it on the training "
-    "thread, and outermost: profiler.iterate(prefetch(loader))"
+    "another thread reads iterate() ahead of the loop. Call it on the training thread, and "
+    "outermost: profiler.iterate(prefetch(loader))"
 )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Loop:
     """One call of `iterate()`."""
 
+    counter: "StepCounter"
     items: Iterator[Any]
     start: SupportsIndex | None
+    sized: Sized | None
     thread: int = field(default_factory=get_ident)
-    is_displaced: bool = False
+    has_begun: bool = False
+    # The number of its next step, if another source has taken over from it.
+    displaced_at: int | None = None
 
 
 class StepCounter:
     """Without a run it passes items through. As a context manager, it is one `step()` block."""
 
     def __init__(self) -> None:
-        self.run: Run | None = None
         # Set until the profiler's `with` block is first entered.
         self.unentered: Console | None = None
         self._lock = threading.RLock()
         self.reset(None)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is outside any block."""
+        return StepCounter, ()
+
     def reset(self, run: Run | None) -> None:
         self._source: Loop | StepCounter | None = None
         self._thread: int | None = None
+        self._block_thread = get_ident()
         self._displaced_threads: set[int | None] = set()
         self._number = self._depth = 0
-        self._is_loading = False
+        # The number that was given to `step()`, and the step in which a block was last ignored.
+        self.given_number: SupportsIndex | None = None
+        self._ignored_in: int | None = None
+        self._is_loading = self._is_interleaved = False
         self.run = run
 
     def warn_if_unentered(self) -> None:
         if console := self.unentered:
             message = "capture() does nothing without `with`. Write: with capture(...) as profiler:"
             console.warn_once("unentered", message)
-
-    def set_number(self, number: SupportsIndex | None) -> None:
-        """Inside `iterate`, which counts the steps itself, this does nothing."""
-        if number is not None and self.run and not isinstance(self._source, Loop):
-            try:
-                self._number = operator.index(number)
-            except TypeError:
-                message = f"the step number {number!r} is not an integer; counting by itself."
-                self.run.console.warn_once("step number", message)
 
     def next_item(self, loop: Loop) -> Any:
         run = self.run
@@ -94,11 +98,11 @@ class StepCounter:
             step.loaded = monotonic()
         return item
 
-    def leave(self, loop: Loop) -> None:
+    def leave(self, loop: Loop, *, may_wait: bool = True) -> None:
         """The loop is over: its iterator has run out, or been closed or freed."""
         if loop is self._source and (run := self.run):
             self._source, count = None, 0 if self._is_loading else None
-            run.steps.end_loop(count, is_abandoned=get_ident() != self._thread)
+            run.steps.end_loop(count, is_abandoned=get_ident() != self._thread, may_wait=may_wait)
             run.steps.pause(self)
 
     def end(self, *, is_cut_off: bool) -> None:
@@ -115,6 +119,8 @@ class StepCounter:
         if ((self is self._source and get_ident() == self._thread) or self._admit(self)) and run:
             self._depth += 1
             if self._depth == 1:
+                if self.given_number is not None:
+                    self._set_number(self.given_number, run)
                 run.steps.begin(self._number)
                 self._number += 1
 
@@ -129,50 +135,77 @@ class StepCounter:
                 self.run.steps.end_loop(0)
                 self._number -= 1
 
+    def _set_number(self, number: SupportsIndex, run: Run) -> None:
+        try:
+            self._number = operator.index(number)
+        except TypeError:
+            message = f"the step number {number!r} is not an integer; counting by itself."
+            run.console.warn_once("step number", message)
+
     def _admit(self, new: "Loop | StepCounter") -> bool:
         """Make `new` on this thread the source of steps, unless it is part of the current step."""
+        if isinstance(new, Loop):
+            new.has_begun = True
+        if (run := self.run) is None:
+            self.warn_if_unentered()
+            return False
         with self._lock:
-            old, thread = self._source, get_ident()
-            if (run := self.run) is None:
-                self.warn_if_unentered()
+            if (old := self._source) and self._is_part_of_step(new, run):
                 return False
-            steps = run.steps
-            in_phase = (pause := steps.open_pause()) and pause.name
-            is_inner = thread == self._thread and (new is self or self._depth or in_phase)
-            if old and (is_inner or steps.problem):
-                return False
-            problem = self._problem_with(new, thread)
-            if old and thread != self._thread:
-                self._displaced_threads.add(self._thread)
-            elif isinstance(old, Loop):
-                old.is_displaced = True
-            if problem and not steps.problem:
-                steps.problem = problem
-                run.console.warn(f"step times cannot be measured: {problem}.")
-            if old:
-                steps.end_loop(0 if self._is_loading else None, is_abandoned=old is not self)
-            self._source, self._thread, self._depth, self._is_loading = None, thread, 0, False
             with run.console.guard("find the training loop"):
-                self._follow(new, run, on_this_thread=problem != _READ_AHEAD)
-            self._source = new
+                self._take_over(old, new, run)
+            return self._source is new
+
+    def _is_part_of_step(self, new: "Loop | StepCounter", run: Run) -> bool:
+        if self._is_interleaved or get_ident() != self._thread:
+            return self._is_interleaved
+        if new is self and self._ignored_in != self._number:
+            # One block in each item of `iterate` is that step. A second one is a loop of its own.
+            self._ignored_in = self._number
             return True
+        return bool(self._depth or ((pause := run.steps.open_pause()) and pause.name))
 
-    def _problem_with(self, new: "Loop | StepCounter", thread: int) -> str | None:
-        if isinstance(new, Loop) and new.thread != thread:
-            return _READ_AHEAD
-        if thread != self._thread and thread in self._displaced_threads:
-            return _TWO_THREADS
-        return _TWO_ITERATORS if isinstance(new, Loop) and new.is_displaced else None
-
-    def _follow(self, new: "Loop | StepCounter", run: Run, *, on_this_thread: bool) -> None:
+    def _take_over(
+        self, old: "Loop | StepCounter | None", new: "Loop | StepCounter", run: Run
+    ) -> None:
+        steps, thread = run.steps, get_ident()
+        problem = self._problem_with(new, thread)
+        if old and thread != self._thread:
+            self._displaced_threads.add(self._thread)
+        elif isinstance(old, Loop):
+            old.displaced_at = self._number
+            self._number += new is self  # The block that was ignored.
+        if old:
+            steps.end_loop(0 if self._is_loading else None, is_abandoned=old is not self)
+        if problem:
+            run.console.warn_once(problem, f"step times cannot be measured: {problem}.")
+            self._is_interleaved |= problem != _READ_AHEAD
+            steps.doubt = problem, monotonic() if problem == _TWO_LOOPS else math.inf
+        elif steps.doubt and not self._is_interleaved:
+            steps.doubt = steps.doubt[0], min(steps.doubt[1], monotonic())
         probes, stacks = run.probes, run.probes.stacks
         caller = sys._getframe(3 if new is self else 4)
-        if on_this_thread:
+        if problem != _READ_AHEAD:
             probes.follow_loop(caller)
         if isinstance(new, Loop):
-            start, new.start = new.start, None
-            self.set_number(start)
+            start = new.start if new.displaced_at is None else new.displaced_at
+            new.start = new.displaced_at = None
+            self._set_number(self._number if start is None else start, run)
             probes.sampler.samples_all_steps = False  # The wait for input is timed from here on.
             loader = stacks.source_of(getattr(type(new.items), "__next__", None))
             loader, reader = loader or stacks.source_of(new.items), stacks.reader_source(caller)
             probes.user_code = replace(probes.user_code, loader=loader, reader=reader)
+        self._source, self._thread, self._depth, self._is_loading = new, thread, 0, False
+
+    def _problem_with(self, new: "Loop | StepCounter", thread: int) -> str | None:
+        if thread != self._thread and thread in self._displaced_threads:
+            return _TWO_THREADS
+        if not isinstance(new, Loop):
+            return None
+        # A thread that hands training to another waits for its end, and not for its batches.
+        if new.thread != thread and awaited_by(new.thread) != "thread":
+            return _READ_AHEAD
+        is_new_thread = thread not in (self._thread, self._block_thread)
+        if is_new_thread and awaited_by(self._block_thread) == "queue":
+            return _READ_AHEAD
+        return None if new.displaced_at is None else _TWO_LOOPS

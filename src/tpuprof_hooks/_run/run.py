@@ -113,10 +113,10 @@ class Run:
             self._scheduler.on_step(step)
             self._closing.follow_captures()
 
-    def _on_loop_end(self, step: Step) -> None:
+    def _on_loop_end(self, step: Step, may_wait: bool) -> None:
         with self._scheduling:
             if os.getpid() == self._pid:
-                self._scheduler.on_loop_end(step)
+                self._scheduler.on_loop_end(step, may_wait)
 
     def _on_compile(self) -> None:
         if recording := self._scheduler.find(State.RECORDING):
