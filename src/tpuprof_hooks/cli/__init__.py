@@ -100,6 +100,10 @@ def _parser() -> argparse.ArgumentParser:
     status = command(_status, "show the step, step time and state of running jobs")
     status.add_argument("addresses", nargs="*", metavar="ADDRESS", help="default: your local jobs")
 
+    sub = command(_doctor, "try every part on this machine's devices")
+    choice = "default: KERAS_BACKEND if it is installed, else JAX, else TensorFlow"
+    sub.add_argument("--framework", choices=("jax", "tensorflow"), help=choice)
+
     for sub in (capture, status):
         sub.epilog = "A job's token is read from TPUPROF_TOKEN."
         sub.add_argument("--tls-ca", metavar="FILE", help="use TLS, and trust this authority")
@@ -232,6 +236,12 @@ def _status(args: argparse.Namespace) -> int:
     else:
         print("No jobs of yours are running on this machine.")
     return _FAILED if args.addresses and len(statuses) < len(results) else 0
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from tpuprof_hooks.cli import doctor
+
+    return doctor.run(args.framework or "", as_json=args.json)
 
 
 def _print_jobs(jobs: Sequence["Status"]) -> None:
