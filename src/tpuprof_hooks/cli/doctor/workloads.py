@@ -147,12 +147,11 @@ class TensorFlowWorkload(Workload):
         tf = self._tf
         strategy = tf.distribute.MirroredStrategy([device.name for device in self.devices])
 
-        def on_each(ones: Any) -> Any:
-            return tf.distribute.get_replica_context().all_reduce("SUM", ones)
+        def on_each() -> Any:
+            return tf.distribute.get_replica_context().all_reduce("SUM", tf.ones(65536))
 
-        total = tf.function(lambda ones: strategy.run(on_each, (ones,)), autograph=False)
-        ones = tf.ones(65536)
-        return lambda: float(strategy.experimental_local_results(total(ones))[0].numpy()[0])
+        total = tf.function(lambda: strategy.run(on_each), autograph=False)
+        return lambda: float(strategy.experimental_local_results(total())[0].numpy()[0])
 
 
 _WORKLOADS: dict[str, Callable[[], Workload]] = {
