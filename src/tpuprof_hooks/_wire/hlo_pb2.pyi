@@ -46,12 +46,15 @@ class HloModuleProto(_message.Message):
     COMPUTATIONS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     ENTRY_COMPUTATION_ID_FIELD_NUMBER: _builtins.int
+    SCHEDULE_FIELD_NUMBER: _builtins.int
     STACK_FRAME_INDEX_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     id: _builtins.int
     entry_computation_id: _builtins.int
     @_builtins.property
     def computations(self) -> _containers.RepeatedCompositeFieldContainer[Global___HloComputationProto]: ...
+    @_builtins.property
+    def schedule(self) -> Global___HloScheduleProto: ...
     @_builtins.property
     def stack_frame_index(self) -> Global___StackFrameIndexProto: ...
     def __init__(
@@ -61,15 +64,77 @@ class HloModuleProto(_message.Message):
         computations: _abc.Iterable[Global___HloComputationProto] | None = ...,
         id: _builtins.int = ...,
         entry_computation_id: _builtins.int = ...,
+        schedule: Global___HloScheduleProto | None = ...,
         stack_frame_index: Global___StackFrameIndexProto | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["stack_frame_index", b"stack_frame_index"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["schedule", b"schedule", "stack_frame_index", b"stack_frame_index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["computations", b"computations", "entry_computation_id", b"entry_computation_id", "id", b"id", "name", b"name", "stack_frame_index", b"stack_frame_index"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computations", b"computations", "entry_computation_id", b"entry_computation_id", "id", b"id", "name", b"name", "schedule", b"schedule", "stack_frame_index", b"stack_frame_index"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HloModuleProto: _TypeAlias = HloModuleProto  # noqa: Y015
+
+@_typing.final
+class HloScheduleProto(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class InstructionSequence(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        INSTRUCTION_IDS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def instruction_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            instruction_ids: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["instruction_ids", b"instruction_ids"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class SequencesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___HloScheduleProto.InstructionSequence: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___HloScheduleProto.InstructionSequence | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sequences(self) -> _containers.MessageMap[_builtins.int, Global___HloScheduleProto.InstructionSequence]:
+        """The order in which each computation's instructions run, by the computation's id."""
+
+    def __init__(
+        self,
+        *,
+        sequences: _abc.Mapping[_builtins.int, Global___HloScheduleProto.InstructionSequence] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequences", b"sequences"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HloScheduleProto: _TypeAlias = HloScheduleProto  # noqa: Y015
 
 @_typing.final
 class HloComputationProto(_message.Message):
