@@ -19,6 +19,8 @@ FindingKind = Literal[
     "gc_pause",
     "dispatch_bound",
     "collective_bound",
+    "transfer_bound",
+    "unexplained_idle",
     "straggler",
     "incomplete_capture",
     "dominant_op",
@@ -97,6 +99,8 @@ class Device:
     flop_utilization: float | None = None
     bandwidth_utilization: float | None = None
     peak_memory_bytes: int | None = None
+    # The part of `busy_s` in which its ops only moved data to or from the host, or waited for it.
+    transfer_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,8 @@ class Finding:
     source: Source | None = None
     # The rank that it is about, when several hosts are compared.
     rank: int | None = None
+    # The kind's own evidence, as numbers and short texts. docs/diagnosis.md lists the keys.
+    details: Mapping[str, object] | None = field(default=None, hash=False)
 
 
 @dataclass(frozen=True)

@@ -308,8 +308,9 @@ def reducing(collective_ms, hidden=False):
     for _ in job.steps(10):
         job.call(40)
         job.call(collective_ms, "reduce", "all-reduce.1")
-    if hidden:
-        job.host.add("other", "dot.2", 0, 1000, hlo_module="jit_other", device_ordinal=1)
+        if hidden:
+            start = job.device_done - collective_ms
+            job.run("reduce", start, collective_ms, op="dot.2", device=1)
     return job
 
 

@@ -33,7 +33,7 @@ class ScriptedJob:
         self.space = new_space()
         self.host = Plane(self.space, "/host:CPU")
         self.now = 0
-        self._device_done = 0
+        self.device_done = 0
         self._next_step = first_step
         self._marks, self._events, self._samples = [], [], []
         self._programs, self._runs = {}, 0
@@ -45,16 +45,32 @@ class ScriptedJob:
             yield number
             # A mark is made just before the step's first event.
             self._marks.append(StepMark(number, steps_per_call, _ns(start) - 1, _ns(self.now) - 1))
+            self.host.add("python", "train", start, self.now - start, step_num=number)
             self._next_step += steps_per_call
+
+    def begin_step(self):
+        """A step that the end of the recording cuts off."""
+        self._marks.append(StepMark(self._next_step, 1, _ns(self.now) - 1))
 
     def call(self, device_ms, function="step", op="dot.1", host_ms=1):
         self._native(f"PjitFunction({function})", host_ms, Place("framework", LOOP, in_loop=True))
+        self.enqueue(device_ms, function, op)
+
+    def enqueue(self, device_ms, function="step", op="dot.1"):
+        """Run a program after the queued ones, with no call in the capture."""
+        start = max(self.now, self.device_done)
+        self.run(function, start, device_ms, op)
+        self.device_done = start + device_ms
+
+    def call_elsewhere(self, function):
+        """Another thread calls a function now. `run` or `enqueue` gives it its program."""
+        self.host.add("python 2", f"PjitFunction({function})", self.now, 0.1)
+
+    def run(self, function, start, ms, op="dot.1", device=0):
         self._runs += 1
         program = self._programs.setdefault(function, len(self._programs) + 1)
-        start = max(self.now, self._device_done)
         stats = {"hlo_module": f"jit_{function}", "program_id": program, "run_id": self._runs}
-        self.host.add("pool", op, start, device_ms, **stats)
-        self._device_done = start + device_ms
+        self.host.add("pool", op, start, ms, device_ordinal=device, **stats)
 
     def load(self, ms, place=None):
         self._timed("input", ms, place or Place("input", LOADER))
@@ -78,11 +94,11 @@ class ScriptedJob:
     def read_result(self):
         """Block on a device value, as float(loss) does."""
         place = Place("sync", LOOP, in_loop=True)
-        self._native("np.asarray(jax.Array)", self._device_done - self.now, place)
+        self._native("np.asarray(jax.Array)", self.device_done - self.now, place)
 
     def let_the_device_finish(self):
         """So that none of what follows is hidden by queued work."""
-        self.now = max(self.now, self._device_done)
+        self.now = max(self.now, self.device_done)
 
     def save(self, name="host.xplane.pb", **observed):
         """`observed` replaces fields of the Observations."""
@@ -98,7 +114,7 @@ class ScriptedJob:
             "events": tuple(self._events),
             "samples": Samples(places, times, indices),
         }
-        seen = Observations(START_NS, _ns(max(self.now, self._device_done)), **fields | observed)
+        seen = Observations(START_NS, _ns(max(self.now, self.device_done)), **fields | observed)
         path = saved(self.space, name)
         path.write_bytes(path.read_bytes() + observation_plane.encode(seen))
         return path

@@ -41,6 +41,31 @@ class Plane:
         self._lines[line].events.append(event.SerializeToString())
 
 
+class Tpu(Plane):
+    """A TPU core whose events have the device's own times."""
+
+    def __init__(self, space, name="/device:TPU:0"):
+        super().__init__(space, name, peak_teraflops_per_second=100.0)
+
+    def timed(self, line, name, start_ms, length_ms, late_ms=0, **stats):
+        """`late_ms` is how late the host stamped the event."""
+        timed = {
+            "device_offset_ps": round(start_ms * MS),
+            "device_duration_ps": round(length_ms * MS),
+        }
+        self.add(line, name, start_ms + late_ms, length_ms, **timed, **stats)
+
+    def op(self, name, category, start_ms, length_ms, text="", line="XLA Ops", late_ms=0, **stats):
+        full = f"%{name} = f32[8]{text} op()"
+        symbol = len(self._events) + 1
+        self.describe(full, name, hlo_category=category, program_id=7, symbol_id=symbol, **stats)
+        self.timed(line, full, start_ms, length_ms, late_ms)
+
+    def step(self, number, start_ms, length_ms):
+        self.timed("Steps", str(number), start_ms, length_ms, group_id=number)
+        self.timed("XLA Modules", "jit_step(7)", start_ms, length_ms, run_id=number)
+
+
 def new_space():
     space = XSpace(hostnames=["host"])
     Plane(space, "Task Environment", profile_start_time=START_NS)

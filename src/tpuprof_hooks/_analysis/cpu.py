@@ -85,7 +85,7 @@ def _xla_ops(plane: Plane, events: Events, rows: Ints, end: Ints, table: OpTable
     start = events.start[rows]
     self_ps = end - start
     # A loop's body runs on any thread, so its own time is what no other op accounts for.
-    loops = np.array([table.ops[number].is_control_flow for number in numbers], bool)[kinds]
+    loops = np.array([table.ops[number].wraps_ops for number in numbers], bool)[kinds]
     if loops.any():
         others = Intervals.of(start[~loops], end[~loops])
 

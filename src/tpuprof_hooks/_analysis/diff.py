@@ -64,7 +64,7 @@ def _per_step(summary: Summary) -> float:
         s.duration_s if s.device_s is None else s.device_s + (s.collective_s or 0)
         for s in summary.steps
     )
-    busy = max((device.busy_s or 0 for device in summary.devices), default=0)
+    busy = max(((d.busy_s or 0) - (d.transfer_s or 0) for d in summary.devices), default=0)
     return (min(in_steps / busy, 1.0) if busy else 1.0) / len(summary.steps)
 
 

@@ -132,6 +132,17 @@ class Program:
             for instruction in computation.instructions
         }
 
+    @functools.cached_property
+    def library_calls(self) -> list[HloInstructionProto]:
+        """The custom calls. Those of one computation are in the order in which they run."""
+        sequences = self.module.schedule.sequences
+        found = []
+        for key, computation in self.computations.items():
+            calls = {i.id: i for i in computation.instructions if i.opcode == "custom-call"}
+            if calls and key in sequences:
+                found += [calls[i] for i in sequences[key].instruction_ids if i in calls]
+        return found
+
     def parameters(self) -> list[tuple[str, str]]:
         """Each argument's name and shape."""
         found = (i for i in self.entry.values() if i.opcode == "parameter")

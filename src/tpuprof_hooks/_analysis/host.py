@@ -69,9 +69,13 @@ class HostTrace:
             marks = marks[marks.name == np.bincount(marks.name).argmax()]
         self.marks = self._outermost(marks)
         self.calls = self._read_calls(self._outermost(calls))
-        # The keys of the functions that other threads called.
-        others = self._read_calls(calls[calls.line != self._line])
-        self.called_elsewhere = set(map(program_key, others.functions))
+        self._other_calls = self._read_calls(calls[calls.line != self._line])
+
+    def called_elsewhere(self, start: int, end: int) -> set[str]:
+        """The keys of the functions that other threads called between two times."""
+        calls = self._other_calls
+        called = np.unique(calls.function[(calls.end > start) & (calls.start < end)])
+        return {program_key(calls.functions[index]) for index in called[called >= 0]}
 
     def _is(self, test: Callable[[str], object]) -> Mask:
         return self._plane.named(test)[self._events.name]

@@ -27,7 +27,10 @@ _FEWEST_STEADY_STEPS = 3
 _EXPLAINED = 1 / 3
 _MOST_NAMED = 3
 _MOST_RANKS = 1 << 20
-_HOST_CAUSES = ("input_bound", "recompilation", "host_stall", "gc_pause", "dispatch_bound")
+_HOST_CAUSES = (
+    *("input_bound", "recompilation", "host_stall", "gc_pause", "dispatch_bound"),
+    "transfer_bound",
+)
 _MISSING_ADVICE = "See that host's log. Findings here cover the other hosts only."
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpuprof_hooks._analysis import cpu, host
-from tpuprof_hooks._analysis.accelerators import accelerator_planes, read_accelerator
+from tpuprof_hooks._analysis.accelerators import gpu, read_accelerators
 from tpuprof_hooks._analysis.hlo import Program, read_programs
-from tpuprof_hooks._analysis.intervals import Intervals
-from tpuprof_hooks._analysis.work import DeviceWork, OpInfo, OpTable
-from tpuprof_hooks._analysis.xspace import Progress, Space
+from tpuprof_hooks._analysis.intervals import Intervals, joined
+from tpuprof_hooks._analysis.work import DeviceWork, OpInfo, OpTable, StepLine
+from tpuprof_hooks._analysis.xspace import Events, Progress, Space
 from tpuprof_hooks._model import observation_plane
 from tpuprof_hooks._model.observations import FENCE_NAME, Observations
 from tpuprof_hooks._wire.xplane_pb2 import XSpace
@@ -18,6 +18,8 @@ from tpuprof_hooks.errors import CaptureError
 
 # The repeats are bounded, or a long name would take quadratic time.
 _LAUNCH = re.compile(r"^(cu|hip)\w{0,60}Launch\w*$|[TG]pu\w{0,60}Executable::Execute|^tpu::System")
+# A GPU with nothing to do starts a kernel well within this time of its launch.
+_LAUNCH_DELAY_PS = 5_000_000_000
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Profile:
     host: host.HostTrace
     # The job used an accelerator, and none of its work is in the capture.
     accelerator_missing: bool
+    step_lines: list[StepLine]
+    # How long kernels were still launched after the last recorded one, where `end` then is.
+    unrecorded_ps: int
 
     def ps(self, unix_ns: int) -> int:
         return _ps(unix_ns, self.origin_ns or 0)
@@ -50,7 +55,7 @@ def read_profile(proto: XSpace, progress: Progress | None = None) -> Profile:
     table = OpTable(read_programs(space))
     events = space.host.events((*cpu.STATS, *host.STATS), names=cpu.is_read, progress=progress)
     trace = host.HostTrace(space.host, events)
-    recorded = [read_accelerator(plane, table) for plane in accelerator_planes(space)]
+    recorded = read_accelerators(space, table)
     devices = _job_work(recorded, table.ops, trace.compiles)
     missing = False
     if not devices:
@@ -75,15 +80,65 @@ def read_profile(proto: XSpace, progress: Progress | None = None) -> Profile:
         times = [(events.start, events.end), *((work.start, work.end) for work in devices)]
         start = min((int(starts.min()) for starts, _ in times if len(starts)), default=0)
         end = max((int(ends.max()) for _, ends in times if len(ends)), default=0)
-    programs = table.programs
-    return Profile(space, seen, origin_ns, start, end, programs, table.ops, devices, trace, missing)
+    unrecorded_ps = 0
+    cut = _end_of_gpu_trace(space, events, trace, recorded, table.ops)
+    if cut is not None and cut < end:
+        unrecorded_ps, end = end - max(start, cut), max(start, cut)
+    return Profile(
+        space,
+        seen,
+        origin_ns,
+        start,
+        end,
+        table.programs,
+        table.ops,
+        devices,
+        trace,
+        missing,
+        [work.steps for work in recorded if work.steps],
+        unrecorded_ps,
+    )
+
+
+def _end_of_gpu_trace(
+    space: Space,
+    events: Events,
+    trace: host.HostTrace,
+    recorded: list[DeviceWork],
+    ops: list[OpInfo],
+) -> int | None:
+    """When the last kernel ended, if launches go on for longer than any kernel could hold them.
+
+    That is all that a JAX capture shows of a full trace buffer: the GPU plugin's warning is lost.
+    """
+    gpus = [work for work in recorded if work.name.startswith("GPU") and len(work.op)]
+    if not gpus:
+        return None
+    last = max(int(work.end.max()) for work in gpus)
+    # CUPTI names a launch after its kernel.
+    kernels = {name for p in space.planes if gpu.PLANE.fullmatch(p.name) for name in p.names}
+    launches = space.host.named(
+        lambda name: _LAUNCH.search(name) or (name in kernels and not gpu.COPY.match(name))
+    )
+    op_ps = np.sum([np.bincount(work.op, work.self_ps, len(ops)) for work in gpus], axis=0)
+    main = host.program_key(ops[int(op_ps.argmax())].program or "")
+    # Launches have a limit of their own. Past it, only the main function's calls go on.
+    calls = trace.calls
+    of_main = [i for i, name in enumerate(calls.functions) if host.program_key(name) == main]
+    times = joined(
+        (events.start[launches[events.name]], calls.start[np.isin(calls.function, of_main)])
+    )
+    times = times[~_compiling(trace.compiles).contains(times)]
+    late = times[times > last]
+    longest = max(int(work.self_ps.max()) for work in gpus)
+    return last if len(late) and np.ptp(late) > longest + _LAUNCH_DELAY_PS else None
 
 
 def _job_work(
     devices: list[DeviceWork], ops: list[OpInfo], compiles: list[host.Compile]
 ) -> list[DeviceWork]:
     """Without our fence's op, and without the kernels that a GPU's compiler tries out."""
-    compiling = Intervals.of([c.start for c in compiles], [c.end for c in compiles])
+    compiling = _compiling(compiles)
     stray = np.array([op.program_id is None for op in ops], bool)
     fence = np.array([op.program == f"jit_{FENCE_NAME}" for op in ops], bool)
     kept = (
@@ -91,6 +146,10 @@ def _job_work(
         for work in devices
     )
     return [work for work in kept if len(work.op)]
+
+
+def _compiling(compiles: list[host.Compile]) -> Intervals:
+    return Intervals.of([c.start for c in compiles], [c.end for c in compiles])
 
 
 def _ps(unix_ns: int, origin_ns: int) -> int:

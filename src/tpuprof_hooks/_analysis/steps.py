@@ -4,16 +4,19 @@ The host can be dozens of steps ahead of the device. So a step ends when both ar
 it: the host has moved on, and the device has finished the programs that the step called.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tpuprof_hooks._analysis.accelerators import accelerator_planes, device_timed
-from tpuprof_hooks._analysis.columns import ABSENT
 from tpuprof_hooks._analysis.intervals import Intervals, Ints, groups
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._analysis.runs import Dispatches, read_dispatches
+from tpuprof_hooks._analysis.threads import Threads
 from tpuprof_hooks._analysis.work import Runs
+
+# A program that ran twice may be a warm-up and a measurement.
+_FEWEST_INFERRED = 3
 
 
 @dataclass(frozen=True)
@@ -48,52 +51,33 @@ def find_steps(profile: Profile) -> Steps:
     marked = _observed_marks(profile) if seen and seen.steps else None
     # Our first mark comes right after a fence, so nothing earlier is still running.
     since = int(marked.edges[0]) if marked else profile.start
-    drained = bool(seen and seen.drained)
-    dispatches = read_dispatches(profile, since, drained)
-    steps, whole = None, np.array([profile.start, profile.end])
-    if problem := (seen and seen.steps_problem) or (
-        marked and _problem(profile, marked, dispatches)
-    ):
-        return Steps([], [], whole, whole, problem=problem)
-    own = _of_training_thread(profile, dispatches) if marked else dispatches
+    drained = bool(seen and seen.drained and not profile.unrecorded_ps)
+    own = dispatches = read_dispatches(profile, since, drained)
+    whole = np.array([profile.start, profile.end])
+    none = Steps([], [], whole, whole, problem=seen.steps_problem if seen else None)
+    if marked and not none.problem:
+        threads = Threads(profile, marked.edges, dispatches)
+        own, foreign = threads.own(), threads.foreign_devices()
+        none = replace(none, problem=threads.problem(marked.numbers[0]))
+    else:
+        foreign = frozenset()
+    if none.problem:
+        return none
+    steps = None
     is_marked = bool(seen and seen.steps)  # Even if no step was finished.
     if not is_marked:
-        steps, marked = _device_steps(profile), _native_marks(profile)
+        marked = _native_marks(profile)
+        steps = _device_steps(profile, marked, dispatches)
     if not steps and marked:
         steps = _settled(marked, own, drained)
-        if seen and seen.ends_with_step and len(steps) == len(marked):
+        if profile.unrecorded_ps:
+            steps = steps.first(int((steps.edges[1:] <= profile.end).sum()))
+        elif seen and seen.ends_with_step and len(steps) == len(marked):
             work = profile.devices if len(own) == len(dispatches) else [d.runs for d in own]
             finished = max((int(each.end.max()) for each in work), default=profile.end)
             steps.edges[-1] = max(steps.edges[-1], min(finished, profile.end))
-    steps = steps or (not is_marked and _inferred(profile, own)) or Steps([], [], whole, whole)
-    foreign = frozenset(d.device for d in dispatches) - {d.device for d in own}
+    steps = steps or (not is_marked and _inferred(profile, own)) or none
     return replace(steps, queued=Intervals.union(map(_queued, own)), foreign_devices=foreign)
-
-
-def _of_training_thread(profile: Profile, dispatches: list[Dispatches]) -> list[Dispatches]:
-    """A program that the training thread never called is another thread's.
-
-    Where no program is named after its function, as in TensorFlow, that cannot be told.
-    """
-    elsewhere = profile.host.called_elsewhere
-    return [d for d in dispatches if len(d.call_start) and d.key not in elsewhere] or dispatches
-
-
-def _problem(profile: Profile, marked: Steps, dispatches: list[Dispatches]) -> str | None:
-    """What in the trace shows that our marks are not the training loop's steps."""
-    seen, calls, elsewhere = profile.observations, profile.host.calls, profile.host.called_elsewhere
-    assert seen
-    main = max((d for d in dispatches if len(d.call_start)), key=lambda d: d.total_ps, default=None)
-    if main and main.key in elsewhere:
-        return f"two threads call {main.key}. Give the other one a jitted function of another name"
-    counts = np.diff(np.searchsorted(calls.start, marked.edges))
-    if elsewhere and not counts.any():
-        return "another thread runs the programs. Use iterate() or step() on that thread"
-    # An iterator that fills its buffer takes several items before the loop has run once.
-    is_filling = not counts[0] and (marked.numbers[0] == seen.first_step or not counts.any())
-    if seen.hints.reader and is_filling and seen.host_tracer_level:
-        return f"{seen.hints.reader} reads ahead of the loop. Put iterate() around it, outermost"
-    return None
 
 
 def _observed_marks(profile: Profile) -> Steps | None:
@@ -118,23 +102,25 @@ def _native_marks(profile: Profile) -> Steps | None:
     return Steps(numbers, [1] * len(marks), edges, edges)
 
 
-def _device_steps(profile: Profile) -> Steps | None:
+def _device_steps(
+    profile: Profile, marked: Steps | None, dispatches: list[Dispatches]
+) -> Steps | None:
     """The steps on a device's own Steps line; of several, the one with the most and slowest."""
     found = []
-    for plane in accelerator_planes(profile.space):
-        events = device_timed(plane, "Steps")
-        events = events[np.argsort(events.start, kind="stable")]
-        events = events[(events.end > profile.start) & (events.start < profile.end)]
-        if len(events):
-            names = [plane.names[index].rpartition(" ")[2] for index in events.name.tolist()]
-            stated = zip(events.stat("step_num").tolist(), names, strict=True)
-            numbers = [
-                number if number != ABSENT else int(name[:18]) if name.isdecimal() else row
-                for row, (number, name) in enumerate(stated)
-            ]
-            edges = np.append(events.start, events.end[-1])
-            found.append(Steps(numbers, [1] * len(events), edges, edges))
-    return max(found, key=lambda steps: (len(steps), np.ptp(steps.edges)), default=None)
+    for line in profile.step_lines:
+        rows = np.flatnonzero((line.end > profile.start) & (line.start < profile.end))
+        if len(rows):
+            edges = np.append(line.start[rows], line.end[rows[-1]])
+            found.append(Steps([line.numbers[row] for row in rows], [1] * len(rows), edges, edges))
+    steps = max(found, key=lambda steps: (len(steps), np.ptp(steps.edges)), default=None)
+    runs: Counter[str] = Counter()
+    for dispatch in dispatches:
+        runs[dispatch.device] += len(dispatch.runs.end)
+    # The line may have an event for each program, which only the host's marks group into steps.
+    # With more events than programs, the loop is on the device, and they are its steps.
+    if steps and marked and len(marked) < len(steps) <= max(runs.values(), default=0):
+        return None
+    return steps
 
 
 def _settled(marked: Steps, dispatches: list[Dispatches], drained: bool) -> Steps:
@@ -162,9 +148,11 @@ def _settled(marked: Steps, dispatches: list[Dispatches], drained: bool) -> Step
 def _inferred(profile: Profile, dispatches: list[Dispatches]) -> Steps | None:
     """A step for each execution of the repeated program that took the most time."""
     repeated = [d for d in dispatches if len(d.runs.end) > 1] or _repeated_calls(profile)
-    if not repeated:
+    looped = (d for d in repeated if len(d.runs.end) >= _FEWEST_INFERRED)
+    main = max(looped, key=lambda d: d.total_ps, default=None)
+    # The small programs that make a matmul's operands are no loop either.
+    if main is None or main.total_ps < 0.1 * max(d.total_ps for d in repeated):
         return None
-    main = max(repeated, key=lambda d: d.total_ps)
     runs = main.runs
     calls = main.call_start if len(main.call_start) == len(runs.end) else runs.start
     # The first step is given the usual lead-in, such as loading its batch, and no more: what

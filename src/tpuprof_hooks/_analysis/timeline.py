@@ -8,6 +8,7 @@ from tpuprof_hooks._analysis.activity import HostActivity
 from tpuprof_hooks._analysis.intervals import PS_PER_S, Floats, Intervals
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._analysis.steps import find_steps
+from tpuprof_hooks._analysis.work import DeviceWork, Transfer
 
 
 class Timeline:
@@ -19,29 +20,39 @@ class Timeline:
         self.edges = self.steps.edges
         self.durations = np.diff(self.edges) / PS_PER_S
         self.span = Intervals.of(self.edges[:1], self.edges[-1:])
-        self.busy = Intervals.union(
-            device.busy
-            for device in profile.devices
-            if device.name not in self.steps.foreign_devices
-        )
-        self.collective = self._exposed_collectives()
+        self.devices = [d for d in profile.devices if d.name not in self.steps.foreign_devices]
+        self.busy = Intervals.union(device.busy for device in self.devices)
+        self.collective, self.transfers = self._exposed_waits()
+        # The busy time in which the devices did nothing but wait for the host.
+        self.held = Intervals.union(self.transfers.values()) & self.busy
         self.host = HostActivity(profile, self.busy | self.steps.queued)
         # When the devices had nothing to do. Without their ops, that is not known.
         self.starved = self.span - self.busy - self.steps.queued if profile.devices else None
 
-    def _exposed_collectives(self) -> Intervals:
-        """When some device was in a collective and none was computing."""
-        ops = self.profile.ops
-        collective = np.array([op.is_collective for op in ops], bool)
-        if not collective.any():
-            return Intervals.of()
-        computes = ~collective & ~np.array([op.is_control_flow for op in ops], bool)
+    def _exposed_waits(self) -> tuple[Intervals, dict[Transfer, Intervals]]:
+        """When no device computed and one was in a collective; or else in a transfer, by kind."""
+        ops, devices = self.profile.ops, self.devices
+        is_collective = np.array([op.is_collective for op in ops], bool)
+        kinds = sorted({op.transfer for op in ops if op.transfer})
+        collective = Intervals.union(
+            time for d in devices for time in (d.time_of(is_collective), d.barriers)
+        )
+        if not len(collective) and not kinds:
+            return collective, {}
+        computes = np.array([op.computes for op in ops], bool)
+        hidden = Intervals.union(d.time_of(computes) - d.barriers for d in devices)
+        collective, transfers = collective - hidden, {}
+        for kind in kinds:
+            of_kind = np.array([op.transfer == kind for op in ops], bool)
+            time = Intervals.union(w.time_of(of_kind) for d in devices for w in d.with_copies())
+            transfers[kind] = time - hidden - collective
+        return collective, transfers
 
-        def time_of(kinds: np.ndarray[tuple[int, ...], np.dtype[np.bool_]]) -> Intervals:
-            chosen = ((device, kinds[device.op]) for device in self.profile.devices)
-            return Intervals.union(Intervals.of(d.start[rows], d.end[rows]) for d, rows in chosen)
-
-        return time_of(collective) - time_of(computes)
+    @functools.cached_property
+    def chips(self) -> list[DeviceWork]:
+        """The accelerators that work in the steps. A SparseCore only assists its chip."""
+        chips = (d for d in self.devices if d.kind != "cpu" and "SparseCore" not in d.name)
+        return [chip for chip in chips if len(chip.busy & self.span)]
 
     def per_entry(self, time: Intervals) -> Floats:
         return time.seconds_between(self.edges)
@@ -57,12 +68,14 @@ class Timeline:
             return {}
         paused = self.host.paused
         parts = {
-            "device_s": self.per_entry(self.busy - self.collective - paused),
+            "device_s": self.per_entry(self.busy - self.collective - self.held - paused),
             "collective_s": self.per_entry(self.collective - paused),
             "compile_s": self.per_entry(self.exposed(self.host.compile)),
         }
-        if self.host.sees_input:
-            parts["input_wait_s"] = self.per_entry(self.exposed(self.host.input))
+        infeed = self.transfers.get("infeed", Intervals.of()) - paused
+        if self.host.sees_input or len(infeed):
+            parts["input_wait_s"] = self.per_entry(self.exposed(self.host.input) | infeed)
         if self.profile.observations:
             parts["paused_s"] = self.per_entry(paused)
-        return parts | {"host_s": np.maximum(self.durations - sum(parts.values()), 0)}
+        rest = np.round(self.durations - sum(parts.values()), 12)
+        return parts | {"host_s": np.maximum(rest, 0.0)}

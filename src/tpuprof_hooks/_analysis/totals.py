@@ -85,7 +85,10 @@ def device_totals(profile: Profile, span: Intervals) -> tuple[Device, ...]:
         flops = _utilization(profile, work, span, "flops", work.peak_flops_per_s)
         bandwidth = _utilization(profile, work, span, "memory_bytes", work.peak_bytes_per_s)
         kind, peak = info.kind or work.kind, info.peak_memory_bytes or peaks.get(work.name)
-        devices.append(Device(work.name, kind, work.busy.seconds, idle, flops, bandwidth, peak))
+        is_cpu = work.kind == "cpu"
+        held_s = None if is_cpu else (work.exposed_transfers(profile.ops) & work.busy).seconds
+        busy_s = work.busy.seconds
+        devices.append(Device(work.name, kind, busy_s, idle, flops, bandwidth, peak, held_s))
     return tuple(devices)
 
 
@@ -96,10 +99,10 @@ def _utilization(
     if not peak_per_s or not span.seconds:
         return None
     counts = np.bincount(work.op[span.contains(work.start)], minlength=len(profile.ops)).tolist()
-    # A loop's figures repeat those of its body.
+    # The figures of a loop or a megacore fusion repeat those of the ops inside it.
     done = [
         count * getattr(op, amount)
         for op, count in zip(profile.ops, counts, strict=True)
-        if count and getattr(op, amount) is not None and not op.is_control_flow
+        if count and getattr(op, amount) is not None and not op.wraps_ops
     ]
     return float(sum(done) / (peak_per_s * span.seconds)) if done else None

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
@@ -13,10 +14,14 @@ from tpuprof_hooks.summary import Source
 
 _COLLECTIVE = re.compile(
     r"all[-_](reduce|gather|to[-_]all)|reduce[-_]scatter|ragged-all-to-all|[nr]ccl"
-    r"|collective[-_](permute|broadcast)|Collective(Reduce|Gather|Bcast|AllToAll|Permute)",
+    r"|collective[-_](permute|broadcast)|Collective(Reduce|Gather|Bcast|AllToAll|Permute)"
+    r"|async-collective|^(send|recv)(-done)? |^megacore fusion ",
     re.IGNORECASE,
 )
-_CONTROL_FLOW = ("while", "call", "conditional")
+# A megacore fusion runs one op on each of two cores. Its own time is the wait for the slower.
+_WRAPPERS = ("while", "call", "conditional", "megacore fusion")
+
+Transfer = Literal["host_offload", "infeed", "outfeed", "host_send_recv", "memcpy"]
 
 
 @dataclass(frozen=True)
@@ -33,18 +38,35 @@ class OpInfo:
     # Per execution, where the capture has them.
     flops: float | None = None
     memory_bytes: float | None = None
+    # How it moves data to or from the host, if it does, and how much per execution.
+    transfer: Transfer | None = None
+    transfer_bytes: float | None = None
+    # It talks to other devices, although neither its name nor its category says so.
+    communicates: bool = False
 
     @property
     def scope(self) -> str | None:
         return scope_of(self.provenance) if self.provenance else None
 
     @property
+    def _kind(self) -> str:
+        return self.category or self.name.partition(".")[0]
+
+    @functools.cached_property
     def is_collective(self) -> bool:
-        return bool(_COLLECTIVE.search(f"{self.category} {self.name[:60]}"))
+        text = f"{self._kind} {self.name[:60]}"
+        return self.communicates or (not self.transfer and bool(_COLLECTIVE.search(text)))
 
     @property
-    def is_control_flow(self) -> bool:
-        return (self.category or self.name.partition(".")[0]) in _CONTROL_FLOW
+    def wraps_ops(self) -> bool:
+        """Whether its time, FLOPs and bytes include those of other ops."""
+        return self._kind in _WRAPPERS
+
+    @property
+    def computes(self) -> bool:
+        """An async-done only waits for an op that runs elsewhere, such as on a SparseCore."""
+        waits = self.is_collective or self.transfer or self._kind == "async-done"
+        return not (waits or self.wraps_ops)
 
 
 @dataclass
@@ -90,6 +112,15 @@ class Runs:
 
 
 @dataclass(frozen=True)
+class StepLine:
+    """The steps that a device's own Steps line shows, in order."""
+
+    numbers: list[int]
+    start: Ints
+    end: Ints
+
+
+@dataclass(frozen=True)
 class DeviceWork:
     """One row per execution of an op."""
 
@@ -105,14 +136,38 @@ class DeviceWork:
     runs: dict[str, Runs] | None = None
     peak_flops_per_s: float | None = None
     peak_bytes_per_s: float | None = None
+    # When a TPU core waited for the other chips to reach a program. That is no op.
+    barriers: Intervals = Intervals.of()  # noqa: RUF009
+    # A GPU's copies to and from the host that no program asked for. They are not busy time.
+    copies: "DeviceWork | None" = None
+    steps: StepLine | None = None
 
     @functools.cached_property
     def busy(self) -> Intervals:
-        return Intervals.of(self.start, self.end)
+        ops = Intervals.of(self.start, self.end)
+        return ops | self.barriers if len(self.barriers) else ops
+
+    def time_of(self, ops: Mask) -> Intervals:
+        """When some of the table's ops were running."""
+        rows = ops[self.op]
+        return Intervals.of(self.start[rows], self.end[rows])
+
+    def with_copies(self) -> list["DeviceWork"]:
+        return [self, self.copies] if self.copies else [self]
+
+    def exposed_transfers(self, ops: list[OpInfo]) -> Intervals:
+        """When this device moved data to or from the host, and did nothing else."""
+        transfers = np.array([bool(op.transfer) for op in ops], bool)
+        time = Intervals.union(work.time_of(transfers) for work in self.with_copies())
+        if not len(time):
+            return time
+        return time - self.time_of(np.array([op.computes or op.is_collective for op in ops], bool))
 
     def within(self, start: int, end: int) -> "DeviceWork":
         """The ops that ran, wholly or in part, between two times."""
-        return self.where((self.end > start) & (self.start < end))
+        work = self.where((self.end > start) & (self.start < end))
+        inside = (self.barriers.end > start) & (self.barriers.start < end)
+        return work if inside.all() else replace(work, barriers=self.barriers.where(inside))
 
     def where(self, keep: Mask) -> "DeviceWork":
         if keep.all():

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
-from tpuprof_hooks._analysis.findings import compiles, device, host, loader
+from tpuprof_hooks._analysis.findings import compiles, device, host, idle, loader, missing
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._analysis.timeline import Timeline
 from tpuprof_hooks._model.observations import incomplete
@@ -18,6 +18,7 @@ _RULES = (
     host.host_stall,
     host.dispatch_bound,
     device.collective_bound,
+    device.transfer_bound,
 )
 
 
@@ -34,7 +35,7 @@ def diagnose(timeline: Timeline, ops: Sequence[Op], scopes: Sequence[Total]) -> 
             findings.append(incomplete(message, "Please report this, with the capture."))
 
     with checking("missing data"):
-        findings.extend(device.incomplete_capture(timeline.profile, timeline.steps.problem))
+        findings.extend(missing.incomplete_capture(timeline.profile, timeline.steps.problem))
     with checking("dominant_op"):
         findings.extend(device.dominant_op(ops, scopes))
     if timeline.starved is not None:
@@ -43,6 +44,9 @@ def diagnose(timeline: Timeline, ops: Sequence[Op], scopes: Sequence[Total]) -> 
             for rule in _RULES:
                 with checking(rule.__name__):
                     findings.extend(rule(thresholds))
+            # Where events were dropped, a gap may be only in the capture.
+            if not missing.has_holes(timeline.profile):
+                findings.extend(idle.unexplained_idle(thresholds, tuple(findings)))
     return by_cost(findings)
 
 

@@ -1,16 +1,36 @@
-"""Findings about the devices' own work, and about what is missing from a capture."""
+"""Findings about the devices' own work."""
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds
-from tpuprof_hooks._analysis.profile import Profile
-from tpuprof_hooks._analysis.totals import op_totals
-from tpuprof_hooks._model.observations import incomplete, shortcomings
+from tpuprof_hooks._analysis.totals import OpTotal, op_totals
+from tpuprof_hooks._analysis.work import OpInfo, Transfer
 from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import Finding, Op, Total
 
 _COLLECTIVE_SHARE = 0.20
 _DOMINANT_SHARE = 0.50
+# What each kind of transfer is, and its fix.
+_TRANSFERS: dict[Transfer, tuple[str, str]] = {
+    "host_offload": (
+        "host offloading",
+        "Keep these arrays in device memory, by sharding or recomputing them, "
+        "or give each copy more compute to overlap with.",
+    ),
+    "infeed": ("the infeed", "Feed the device sooner: prefetch, or load in parallel."),
+    "outfeed": ("the outfeed", "Send less to the host, or read the outfeed on its own thread."),
+    "host_send_recv": (
+        "sends to and receives from the host",
+        "Take host callbacks, such as jax.debug.print, out of the step, or run them less often.",
+    ),
+    "memcpy": (
+        "copies between host and device",
+        "Put the next batch on the device while the step runs, and copy less: "
+        "keep arrays on the device, and send narrow types.",
+    ),
+}
 
 
 def collective_bound(thresholds: Thresholds) -> Iterator[Finding]:
@@ -20,8 +40,10 @@ def collective_bound(thresholds: Thresholds) -> Iterator[Finding]:
     collectives = (
         total for total in op_totals(thresholds.timeline.profile) if total.info.is_collective
     )
-    slowest = max(collectives, key=lambda total: total.self_time_s).info
-    what = f"in collectives that no compute hides, most of all {slowest.name[:80]}"
+    barrier_s = sum(device.barriers.seconds for device in thresholds.timeline.devices)
+    barrier = OpTotal(OpInfo("barrier-cores, the wait for other chips"), 0, barrier_s)
+    slowest = max((*collectives, barrier), key=lambda total: total.self_time_s).info
+    what = f"in collectives that no compute hides, most of all {_named(slowest.name)}"
     what += f" from {slowest.source}" if slowest.source else ""
     advice = (
         "Summarize the whole folder to look for a straggler. "
@@ -30,13 +52,51 @@ def collective_bound(thresholds: Thresholds) -> Iterator[Finding]:
     yield thresholds.finding("collective_bound", lost, what, advice, slowest.source)
 
 
+def transfer_bound(thresholds: Thresholds) -> Iterator[Finding]:
+    timeline, host = thresholds.timeline, thresholds.host
+    counted = timeline.span - host.paused - host.compile
+    ops, chips = timeline.profile.ops, timeline.chips
+    lost = np.zeros(len(timeline.durations))
+    counts, waited = np.zeros(len(ops)), np.zeros(len(ops))
+    # One chip's compute does not hide another's transfer, so this is the mean over the chips.
+    for chip in chips if timeline.transfers else ():
+        time = chip.exposed_transfers(ops) & counted
+        # An empty queue exposes the copy of a batch, but adds nothing to a program's own.
+        between_programs = thresholds.without_refills(timeline.per_entry(time - chip.busy))
+        lost += (timeline.per_entry(time & chip.busy) + between_programs) / len(chips)
+        for work in chip.with_copies():
+            counts += np.bincount(work.op[counted.contains(work.start)], minlength=len(ops))
+            seconds = time.seconds_before(work.end) - time.seconds_before(work.start)
+            waited += np.bincount(work.op, seconds, len(ops))
+    if not thresholds.matters(lost):
+        return
+    by_cause = {kind: [i for i, op in enumerate(ops) if op.transfer == kind] for kind in _TRANSFERS}
+    cause = max(by_cause, key=lambda kind: waited[by_cause[kind]].sum())
+    own = by_cause[cause]
+    slowest = ops[max(own, key=waited.__getitem__)]
+    moved = round(sum(counts[index] * (ops[index].transfer_bytes or 0) for index in own)) or None
+    label, advice = _TRANSFERS[cause]
+    what = f"in {label} that no compute hides, most of all {_named(slowest.name)}"
+    what += f" from {slowest.source}" if slowest.source else ""
+    if moved:
+        what += f"; {units.size(moved / max(thresholds.step_count, 1))} are moved"
+        what += " per step" if thresholds.step_count else ""
+    details = {"cause": cause, "op": slowest.name, "bytes": moved}
+    yield thresholds.finding("transfer_bound", lost, what, advice, slowest.source, details=details)
+
+
+def _named(op: str) -> str:
+    return units.short_name(op)[:80]
+
+
 def dominant_op(ops: Sequence[Op], scopes: Sequence[Total]) -> Iterator[Finding]:
     total = sum(op.self_time_s for op in ops)
     if not total:
         return
     top = ops[0]
     if top.self_time_s >= _DOMINANT_SHARE * total:
-        name, seconds = top.name[:80] + (f" in {top.scope}" if top.scope else ""), top.self_time_s
+        name, seconds = _named(top.name), top.self_time_s
+        name += f" in {top.scope}" if top.scope else ""
     elif len(scopes) > 1 and scopes[0].self_time_s >= _DOMINANT_SHARE * total:
         name, seconds = f"The scope {scopes[0].name}", scopes[0].self_time_s
         top = next((op for op in ops if op.scope == scopes[0].name), top)
@@ -45,36 +105,3 @@ def dominant_op(ops: Sequence[Op], scopes: Sequence[Total]) -> Iterator[Finding]
     message = f"{name} takes {seconds / total:.0%} of the op time ({units.duration(seconds)})"
     message += f", from {top.source}." if top.source else "."
     yield Finding("dominant_op", "info", message, "Optimise this first.", source=top.source)
-
-
-def incomplete_capture(profile: Profile, steps_problem: str | None) -> Iterator[Finding]:
-    if seen := profile.observations:
-        yield from shortcomings(seen, steps_problem)
-    proto = profile.space.proto
-    reports = [*proto.errors, *(w for w in proto.warnings if "drop" in w or "limit" in w)]
-    if reports:
-        yield incomplete(f"The profiler reported: {reports[0][:300].rstrip('.')}.")
-    for plane in profile.space.planes:
-        if "Trace Buffers Dropped" in plane.names or plane.stats.get("dropped_traces"):
-            yield incomplete(f"{plane.name} dropped events, so its figures are too low.")
-            break
-    if profile.devices:
-        return
-    level = "device_tracer_level" if profile.accelerator_missing else "host_tracer_level"
-    if seen and getattr(seen, level) == 0:
-        message = f"No ops were recorded, because {level} is 0."
-        yield Finding("incomplete_capture", "info", message, "Raise it to see the device's work.")
-    elif profile.accelerator_missing:
-        yield incomplete(
-            "The accelerator recorded nothing, so its busy time is unknown.",
-            "Check that CUPTI or the TPU runtime matches the framework, "
-            "and that no other profiler is attached.",
-        )
-    elif len(profile.host.calls.start) and (not seen or seen.host_tracer_level < 2):
-        yield incomplete(
-            "Functions were called but no op was recorded, so step times may be of dispatch only.",
-            "Record with host_tracer_level=2.",
-        )
-    else:
-        message = "No op ran while recording."
-        yield Finding("incomplete_capture", "info", message, "Capture while the job is training.")

@@ -6,6 +6,7 @@ import numpy as np
 
 from tpuprof_hooks._analysis.activity import covered
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds
+from tpuprof_hooks._analysis.intervals import Intervals
 from tpuprof_hooks._model.observations import Place
 from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import Finding
@@ -55,7 +56,8 @@ def host_stall(thresholds: Thresholds) -> Iterator[Finding]:
                 what += f", which calls {place.callee},"
             what += " while the device had nothing to do"
             yield thresholds.finding("host_stall", lost, what, advice, place.source)
-    if not host.sampled and thresholds.matters(lost := thresholds.lost(host.unknown), share=0.25):
+    unknown = host.unknown - Intervals.union(thresholds.timeline.transfers.values())
+    if not host.sampled and thresholds.matters(lost := thresholds.lost(unknown), share=0.25):
         what = "in host code that this capture does not show, while the device had nothing to do"
         advice = "It may be a loader or a checkpoint. Capture with tpuprof_hooks to see the line."
         yield thresholds.finding("host_stall", lost, what, advice)

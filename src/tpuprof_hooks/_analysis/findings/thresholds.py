@@ -1,5 +1,8 @@
 """Decides whether lost time is worth a warning, by the thresholds that the rules share."""
 
+from collections.abc import Mapping
+from typing import Literal
+
 import numpy as np
 
 from tpuprof_hooks._analysis.intervals import Floats, Intervals
@@ -34,12 +37,16 @@ class Thresholds:
         self._refills = np.unique(refills[(refills >= 0) & (refills < len(self._counts))])
 
     def lost(self, time: Intervals) -> Floats:
-        """How long the devices waited for some host time, in each entry.
+        """How long the devices waited for some host time, in each entry."""
+        return self.without_refills(self.timeline.per_entry(self.timeline.exposed(time)))
+
+    def without_refills(self, lost: Floats) -> Floats:
+        """A loss without what an empty queue adds to it.
 
         A step that begins with an empty queue shows host time that other steps hide. Our fence
         or a pause emptied the queue, so up to one step's device work of that is not counted.
         """
-        lost = self.timeline.per_entry(self.timeline.exposed(time))
+        lost = lost.copy()
         others = np.delete(lost, self._refills)
         if len(others):
             shown = lost[self._refills]
@@ -54,11 +61,14 @@ class Thresholds:
         bursts = float(lost[lost >= burst_s].sum())
         if bursts >= _FEWEST_BURSTS * burst_s and share_of(bursts) >= share:
             return True
-        median = float(np.median(lost / self._counts)) if len(lost) > 1 else 0.0
+        median = float(np.median(self.per_step(lost))) if len(lost) > 1 else 0.0
         steady = share_of(median * self.step_count)
         return (median >= _STEADY_S and steady >= share) or (
             median >= _SMALL_STEADY_S and steady >= max(share, _SMALL_STEADY_SHARE)
         )
+
+    def per_step(self, lost: Floats) -> Floats:
+        return np.asarray(lost / self._counts)
 
     def share(self, lost: Floats) -> float:
         """A loss as a share of the steps' time without their pauses."""
@@ -74,6 +84,7 @@ class Thresholds:
         source: Source | None = None,
         *,
         warning: bool = True,
+        details: Mapping[str, object] | None = None,
     ) -> Finding:
         """A finding whose message is the cost, such as "29.8 ms per step", and then `what`."""
         marks, total_s = self.timeline.steps, float(lost.sum())
@@ -88,6 +99,5 @@ class Thresholds:
         elif steps:
             cost += f" in {units.numbered('step', steps)}"
         message = f"{cost} {what}."
-        return Finding(
-            kind, "warning" if warning else "info", message, advice, steps, total_s, source
-        )
+        severity: Literal["warning", "info"] = "warning" if warning else "info"
+        return Finding(kind, severity, message, advice, steps, total_s, source, details=details)

@@ -91,7 +91,7 @@ class _Trees:
         metrics, seconds = node.metrics, _seconds(ops)
         metrics.raw_time = seconds * PS_PER_S
         metrics.time = seconds / self._program_s
-        leaves = [op for op in ops if not op.info.is_control_flow]
+        leaves = [op for op in ops if not op.info.wraps_ops]
         flops = [op.count * op.info.flops for op in leaves if op.info.flops is not None]
         moved = [op.count * size for op in leaves if (size := op.info.memory_bytes) is not None]
         if flops:

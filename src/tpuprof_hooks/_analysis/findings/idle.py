@@ -1,0 +1,139 @@
+"""Reports the devices' idle time that no other finding accounts for."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tpuprof_hooks._analysis.findings.thresholds import Thresholds
+from tpuprof_hooks._analysis.intervals import Floats, Intervals
+from tpuprof_hooks._analysis.timeline import Timeline
+from tpuprof_hooks.summary import Finding
+
+_STEADY_SHARE, _SHARE = 0.20, 0.25
+_LEAST_PER_STEP_S = 0.001
+# A busy machine alone can take this much from a step.
+_NOISE_PER_STEP_S = 0.002
+# A shorter gap between two ops is the cost of launching the second.
+_LAUNCH_GAP_PS = 100_000_000
+
+# Where idle time can lie, and what to try if most of it lies there.
+_PLACES = {
+    "input": ("waiting for data", "Prefetch batches in the background."),
+    "gc": ("in garbage collection", "Call gc.freeze() after set-up."),
+    "host_code": ("in host code", "Move that work to a background thread."),
+    "transfer": ("in transfers", "Copy less to and from the host, or copy sooner."),
+    "launch": (
+        "in short gaps between ops",
+        "Use fewer, longer ops: a larger batch, or one XLA program (jax.jit, jit_compile=True).",
+    ),
+    "queued": (
+        "after a program was called",
+        "The runtime held the program up, for example for its inputs or for memory: "
+        "see its threads in xprof's trace viewer.",
+    ),
+    "dispatch": (
+        "in the framework's calls",
+        "Pass fewer arrays to each call, already on the device and sharded as it expects.",
+    ),
+    "unknown": ("with no event to show why", ""),
+    "uneven": ("while other devices work", "Spread the work evenly over the devices."),
+}
+# These have rules of their own, which found them too small for a warning.
+_KNOWN = ("input", "gc", "host_code")
+
+
+def unexplained_idle(thresholds: Thresholds, others: Sequence[Finding]) -> Iterator[Finding]:
+    timeline = thresholds.timeline
+    parts = _parts(timeline, _unaccounted(timeline, others))
+    parts = {place: thresholds.without_refills(part) for place, part in parts.items()}
+    lost = np.sum(list(parts.values()), axis=0)
+    count = max(thresholds.step_count, 1)
+    expected = timeline.host.paused | timeline.exposed(timeline.host.compile)
+    total_s = (timeline.span - expected).seconds
+    share = float(lost.sum()) / total_s if total_s else 0.0
+    median_s = float(np.median(thresholds.per_step(lost)))
+    steady = median_s >= _NOISE_PER_STEP_S and median_s * count >= _STEADY_SHARE * total_s
+    if not (steady or (share >= _SHARE and lost.sum() >= _LEAST_PER_STEP_S * count)):
+        return
+    seconds = {place: float(part.sum()) for place, part in parts.items() if part.any()}
+    # A CPU that has a program in hand is not idle: it runs the runtime, or another process.
+    on_cpu = timeline.devices[0].kind == "cpu"
+    excused = (*_KNOWN, "launch", "queued") if on_cpu else _KNOWN
+    unknown_s = sum(s for place, s in seconds.items() if place not in excused)
+    warning = (
+        bool(thresholds.step_count)
+        and unknown_s >= _NOISE_PER_STEP_S * count
+        and (steady or thresholds.matters(lost))
+    )
+    largest = sorted(seconds, key=lambda place: -seconds[place])
+    shares = (
+        f"{seconds[place] / lost.sum():.0%} {_PLACES[place][0]}"
+        for place in largest
+        if seconds[place] >= 0.1 * lost.sum()
+    )
+    what = f"with the devices idle ({share:.0%}), cause unknown. Of that time: {', '.join(shares)}"
+    advice = f"{_PLACES[largest[0]][1]} {_what_to_record(thresholds)}".strip()
+    details = {f"{place}_s": seconds[place] for place in largest}
+    yield thresholds.finding(
+        "unexplained_idle", lost, what, advice, warning=warning, details=details
+    )
+
+
+def _unaccounted(timeline: Timeline, findings: Sequence[Finding]) -> Intervals:
+    """The time in which no device worked, less expected work and what `findings` are about."""
+    host, busy, span = timeline.host, timeline.busy, timeline.span
+    if not len(timeline.steps):  # The profiler's own start and stop are no idle time.
+        span &= Intervals.of(busy.start[:1], busy.end[-1:])
+    about = {
+        "input_bound": timeline.exposed(host.input),
+        "gc_pause": timeline.exposed(host.gc),
+        "host_stall": timeline.exposed(host.user if host.sampled else host.unknown),
+        "dispatch_bound": host.dispatch,
+        "transfer_bound": Intervals.union(timeline.transfers.values()),
+    }
+    reported = [about[finding.kind] for finding in findings if finding.kind in about]
+    idle = ((span - busy) | (span & timeline.held)) - Intervals.union(
+        (host.paused, timeline.exposed(host.compile), *reported)
+    )
+    # A blocking read has no time of its own: it exposes whatever the host does next.
+    exposed = timeline.exposed(idle)
+    sync_s = sum(finding.lost_time_s or 0 for finding in findings if finding.kind == "host_sync")
+    return idle - exposed if sync_s >= exposed.seconds / 2 else idle
+
+
+def _parts(timeline: Timeline, idle: Intervals) -> dict[str, Floats]:
+    """`idle` in each entry, by the first of the places that it lies in."""
+    host, busy = timeline.host, timeline.busy
+    gaps = Intervals(busy.end[:-1], busy.start[1:])
+    places = {
+        "transfer": Intervals.union(timeline.transfers.values()),
+        "input": timeline.exposed(host.input),
+        "gc": timeline.exposed(host.gc),
+        "host_code": timeline.exposed(host.user),
+        "launch": gaps.where(gaps.end - gaps.start < _LAUNCH_GAP_PS),
+        "queued": timeline.steps.queued,
+        "dispatch": host.dispatch,
+        "unknown": timeline.span,
+    }
+    parts = {}
+    for place, time in places.items():
+        parts[place] = timeline.per_entry(idle & time)
+        if parts[place].any():
+            idle -= time
+    # CPU devices are left out, because they take turns on the same cores.
+    if len(timeline.chips) > 1:
+        own = [timeline.per_entry(chip.busy - host.paused) for chip in timeline.chips]
+        uneven = timeline.per_entry(busy - host.paused) - np.mean(own, axis=0)
+        parts["uneven"] = np.maximum(np.round(uneven, 12), 0)
+    return parts
+
+
+def _what_to_record(thresholds: Thresholds) -> str:
+    seen = thresholds.timeline.profile.observations
+    if seen is None:
+        return "To see the cause, record ten steps with tpuprof_hooks, which samples the stack."
+    if thresholds.step_count < 2:
+        return "To see the cause, record ten steps, marked with iterate() or step()."
+    if seen.host_tracer_level < 3:
+        return "To see the cause, record again with host_tracer_level=3."
+    return "To see the cause, look at the host's threads during a gap, in xprof's trace viewer."
