@@ -1,12 +1,15 @@
 """TPU and GPU captures: real ones against xprof's figures, and constructed ones against xprof."""
 
 import json
+import re
 
 import pytest
 
 from tpuprof_hooks import summarize
 from tpuprof_hooks._model import observation_plane
 from tpuprof_hooks._model.observations import DeviceInfo, Observations, StepMark
+from tpuprof_hooks._report import tables
+from tpuprof_hooks._report.brief import headline
 
 from support import xprof
 from support.paths import shared_file
@@ -43,6 +46,36 @@ def test_an_old_tensorflow_capture_has_its_kernels_and_its_step():
     assert summary.step_time_s.mean * 1000 == pytest.approx(figures["mean_step_ms"], rel=0.01)
     assert summary.steps[0].start_unix_ns is None
     assert all(device.idle_fraction < 0.5 for device in summary.devices)
+
+
+@pytest.mark.parametrize(
+    ("name", "warnings"),
+    [
+        ("tpu_v6e_inference", ["transfer_bound"]),
+        ("gpu_tf_multiworker", ["unexplained_idle"]),
+        ("gpu_mi300_conv", ["unexplained_idle"]),
+        ("gpu_mi300_gemm", []),
+        ("gpu_te_fused_attn", []),
+    ],
+)
+def test_real_captures_get_an_answer_that_agrees_with_itself(name, warnings):
+    summary, _ = reference(name)
+    assert [f.kind for f in summary.findings if f.severity == "warning"] == warnings
+    idle = [100 * device.idle_fraction for device in summary.devices]
+    said = int(re.search(r"idle (\d+)%", headline(summary))[1])
+    assert said == pytest.approx(sum(idle) / len(idle), abs=0.5)
+    assert max(len(row[0]) for row in tables.ops(summary, 100).rows) < 50
+
+
+def test_the_v6e_capture_waits_for_host_offloading():
+    summary, _ = reference("tpu_v6e_inference")
+    (finding,) = summary.findings
+    # Each of 100 runs on 4 chips copies three arrays of f32[5,1024,1024,256] in and three out.
+    moved = 100 * 4 * 6 * (4 * 5 * 1024 * 1024 * 256)
+    assert finding.details == {"cause": "host_offload", "op": "copy-done.4", "bytes": moved}
+    assert finding.lost_time_s == pytest.approx(76, rel=0.01)
+    # The host's stamps make the same runs last from 670 to 990 ms.
+    assert [step.duration_s for step in summary.steps[1:]] == pytest.approx([0.784] * 99, rel=0.02)
 
 
 def test_a_steps_line_and_nested_loops():

@@ -11,14 +11,22 @@ from tpuprof_hooks.summary import Capture, Finding, Summary
 _MOST_FINDINGS = 4
 
 
-def _idle_fraction(summary: Summary) -> float | None:
-    """The devices' idle share of the steps without their pauses, or else of the whole capture."""
+def _idle_text(summary: Summary) -> str | None:
+    """The mean of the device table, and the training steps' own figure where that is lower."""
+    # A SparseCore only assists its chip.
+    devices = [device for device in summary.devices if "SparseCore" not in device.name]
+    known = [d.idle_fraction for d in devices or summary.devices if d.idle_fraction is not None]
+    if not known:
+        return None
+    idle = sum(known) / len(known)
+    text = f"the {'device was' if len(known) == 1 else 'devices were'} idle {idle:.0%} of the time"
     working = [summary.mean_part_s(part) for part in ("device_s", "collective_s")]
     if summary.step_time_s and None not in working:
-        total = summary.step_time_s.mean - (summary.mean_part_s("paused_s") or 0)
-        return max(1 - sum(filter(None, working)) / total, 0) if total > 0 else None
-    known = [d.idle_fraction for d in summary.devices if d.idle_fraction is not None]
-    return sum(known) / len(known) if known else None
+        step_s = summary.step_time_s.mean - (summary.mean_part_s("paused_s") or 0)
+        if 0 < step_s * len(summary.steps) < 0.95 * (summary.duration_s or 0):
+            training = max(1 - sum(filter(None, working)) / step_s, 0)
+            text += f" ({training:.0%} while training)" if training < idle - 0.05 else ""
+    return text
 
 
 def headline(summary: Summary) -> str:
@@ -38,10 +46,7 @@ def headline(summary: Summary) -> str:
             text += f" on average (median {units.duration(times.p50)})" if uneven else " each"
         if (paused := summary.mean_part_s("paused_s") or 0) > 0.05 * times.mean:
             text += f", {units.duration(paused)} of it outside training"
-    if (idle := _idle_fraction(summary)) is not None:
-        devices = "device was" if len(summary.devices) == 1 else "devices were"
-        text += f"; the {devices} idle {idle:.0%} of the time"
-    return text
+    return f"{text}; {idle}" if (idle := _idle_text(summary)) else text
 
 
 def shortened(text: str, longest: int) -> str:
@@ -63,9 +68,9 @@ def brief(capture: Capture) -> list[str]:
         if index < _MOST_FINDINGS or finding.kind == "incomplete_capture":
             lines.append(f"  {_finding_line(finding)}")
     if total := sum(op.self_time_s for op in summary.ops):
-        shares = (
-            f"{shortened(op.name, 32)} {op.self_time_s / total:.0%}" for op in summary.ops[:3]
-        )
+        top = summary.ops[:3]
+        names = units.short_names(op.name for op in top)
+        shares = (f"{shortened(names[op.name], 32)} {op.self_time_s / total:.0%}" for op in top)
         lines.append(f"  top ops: {', '.join(shares)}")
     path = _relative(capture.path)
     logdir, found, _ = f"./{path}".rpartition("/{}/{}/".format(*PROFILE_FOLDER))

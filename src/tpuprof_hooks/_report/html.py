@@ -14,7 +14,6 @@ from tpuprof_hooks.summary import STEP_PARTS, Finding, JobSummary, Step, Summary
 
 _ROWS = 12
 _MOST_BARS = 100
-_LABELS = STEP_PARTS | {"unknown": "not broken down"}
 
 _Bar = tuple[str, Mapping[str, float]]
 
@@ -46,13 +45,14 @@ def fragment(report: Summary | JobSummary) -> str:
     if tables.is_healthy(report):
         parts.append('<div class="finding good"><b>No warnings</b></div>')
     parts += [_finding(label, finding) for label, finding in tables.findings(report)]
+    labels = tables.part_labels(report) | {"unknown": "not broken down"}
     if isinstance(report, JobSummary):
         bars = [(host_name(h), _mean_parts(h.steps)) for h in tables.shown_hosts(report) if h.steps]
-        parts += [_chart("The mean step on each host", bars), _table(tables.hosts(report))]
+        parts += [_chart("The mean step on each host", bars, labels), _table(tables.hosts(report))]
         parts.append(_ops(report.hosts[0], f" on {host_name(report.hosts[0])}"))
     else:
-        parts += [_chart("Where each step's time went", _step_bars(report.steps)), _ops(report)]
-        parts.append(_table(tables.devices(report)))
+        parts.append(_chart("Where each step's time went", _step_bars(report.steps), labels))
+        parts += [_ops(report), _table(tables.devices(report))]
     css = resources.files("tpuprof_hooks._report").joinpath("page.css").read_text(encoding="utf-8")
     return "\n".join([f'<div class="tpuprof">\n<style>\n{css}</style>', *parts, "</div>"])
 
@@ -84,20 +84,20 @@ def _step_bars(steps: Sequence[Step]) -> list[_Bar]:
     return [(units.numbered("step", [s.number for s in g], 1), _mean_parts(g)) for g in groups]
 
 
-def _chart(title: str, bars: Sequence[_Bar]) -> str:
+def _chart(title: str, bars: Sequence[_Bar], labels: Mapping[str, str]) -> str:
     longest = max((sum(parts.values()) for _, parts in bars), default=0)
     if not longest:
         return ""
     legend = "".join(
         f'<span><i style="background: var(--{part})"></i>{label}</span>'
-        for part, label in _LABELS.items()
+        for part, label in labels.items()
         if any(parts.get(part) for _, parts in bars)
     )
     rows = []
     for name, parts in bars:
         segments = "".join(
             f'<div style="width: {100 * seconds / longest:.2f}%; background: var(--{part})" '
-            f'title="{_LABELS[part]}: {units.duration(seconds)}"></div>'
+            f'title="{labels[part]}: {units.duration(seconds)}"></div>'
             for part, seconds in parts.items()
             if seconds
         )

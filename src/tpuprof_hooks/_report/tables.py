@@ -68,9 +68,16 @@ def findings(report: Summary | JobSummary) -> list[tuple[str, Finding]]:
     return labelled
 
 
+def part_labels(report: Summary | JobSummary) -> dict[str, str]:
+    """STEP_PARTS, which says that the host's part includes transfers where they matter."""
+    if any(finding.kind == "transfer_bound" for _, finding in findings(report)):
+        return STEP_PARTS | {"host_s": "transfers and other host"}
+    return STEP_PARTS
+
+
 def step_parts(summary: Summary) -> Table:
     mean = summary.step_time_s.mean if summary.step_time_s else 0
-    times = {label: summary.mean_part_s(part) for part, label in STEP_PARTS.items()}
+    times = {label: summary.mean_part_s(part) for part, label in part_labels(summary).items()}
     rows = [[label, time_cell(s), _percent(s / mean)] for label, s in times.items() if s and mean]
     return Table("The mean step", ("part", "time>", "share>"), rows)
 
@@ -88,15 +95,20 @@ def devices(summary: Summary) -> Table:
         ]
         for device in summary.devices
     ]
-    headers = ("device", "kind", "busy>", "idle>", "FLOPs used>", "bandwidth used>", "peak memory>")
+    headers = ["device", "kind", "busy>", "idle>", "FLOPs used>", "bandwidth used>", "peak memory>"]
+    if any(device.transfer_s for device in summary.devices):
+        headers.insert(3, "of it in transfers>")
+        for row, device in zip(rows, summary.devices, strict=True):
+            row.insert(3, time_cell(device.transfer_s))
     return Table("Devices", headers, rows)
 
 
 def ops(summary: Summary, most: int) -> Table:
     total = sum(op.self_time_s for op in summary.ops) or 1
+    names = units.short_names(op.name for op in summary.ops[:most])
     rows = [
         [
-            op.name[:200],
+            names[op.name][:200],
             time_cell(op.self_time_s),
             _percent(op.self_time_s / total),
             f"{op.count:,}",
@@ -151,17 +163,18 @@ def hosts(job: JobSummary) -> Table:
 
 def changes(result: Diff, most: int) -> list[Table]:
     def table(title: str, column: str, items: Sequence[Change]) -> Table:
+        shown = [c for c in items if c.before_s or c.after_s][:most]
+        names = units.short_names(c.name for c in shown) if column == "op" else STEP_PARTS
         rows = [
             [
-                STEP_PARTS.get(c.name, c.name)[:200] + (f" in {c.scope}" if c.scope else ""),
+                names.get(c.name, c.name)[:200] + (f" in {c.scope}" if c.scope else ""),
                 time_cell(c.before_s),
                 time_cell(c.after_s),
                 ("+" if (c.change_s or 0) > 0 else "") + time_cell(c.change_s),
             ]
-            for c in items
-            if c.before_s or c.after_s
+            for c in shown
         ]
-        return Table(title, (column, "before>", "after>", "change>"), rows[:most])
+        return Table(title, (column, "before>", "after>", "change>"), rows)
 
     return [
         table("Parts of the step", "part", result.parts),

@@ -1,0 +1,135 @@
+"""Idle time that no other rule accounts for, and what the headline says of idle time."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tpuprof_hooks import summarize
+from tpuprof_hooks._report.brief import headline
+from tpuprof_hooks.summary import STEP_PARTS
+
+from support.scripted import ScriptedJob
+from support.spaces import Tpu, new_space, saved
+
+
+def slow_calls(call_ms, device_ms=10):
+    job = ScriptedJob()
+    for _ in job.steps(10):
+        job.call(device_ms, host_ms=call_ms)
+        job.let_the_device_finish()
+    return job
+
+
+def test_a_slow_call_is_reported_with_what_to_record_next():
+    (finding,) = slow_calls(10).findings()
+    assert (finding.kind, finding.severity) == ("unexplained_idle", "warning")
+    assert finding.lost_time_s == pytest.approx(0.1)
+    assert finding.details == {"dispatch_s": pytest.approx(0.1)}
+    assert finding.message.startswith("10 ms per step with the devices idle (50%), cause unknown.")
+    assert "host_tracer_level=3" in finding.advice
+    assert "host_tracer_level" not in slow_calls(10).findings(host_tracer_level=3)[0].advice
+
+
+@pytest.mark.parametrize(
+    ("call_ms", "device_ms", "severities"),
+    [
+        pytest.param(2.6, 10, ["warning"], id="over 20%"),
+        pytest.param(2.4, 10, [], id="under 20%"),
+        pytest.param(1.9, 1, ["info"], id="under 2 ms"),
+        pytest.param(0.9, 0.1, [], id="under 1 ms"),
+    ],
+)
+def test_its_thresholds(call_ms, device_ms, severities):
+    assert [f.severity for f in slow_calls(call_ms, device_ms).findings()] == severities
+
+
+def test_what_another_finding_accounts_for_is_not_counted_again():
+    job = ScriptedJob()
+    for _ in job.steps(10):
+        job.load(30)
+        job.call(10, host_ms=20)
+        job.let_the_device_finish()
+    lost = {finding.kind: finding.lost_time_s for finding in job.findings()}
+    assert lost == pytest.approx({"input_bound": 0.3, "unexplained_idle": 0.2})
+
+
+def chips(*starts_ms, gap_ms=0.0):
+    """Another tool's capture: in each step of 20 ms, each chip has 10 ms of ops."""
+    space = new_space()
+    for index, start in enumerate(starts_ms):
+        tpu = Tpu(space, f"/device:TPU:{index}")
+        for step in range(4):
+            tpu.step(step, 20 * step, 20)
+            for op in range(200):
+                tpu.op("fusion.1", "loop fusion", 20 * step + start + op * (0.05 + gap_ms), 0.05)
+    return saved(space)
+
+
+@pytest.mark.parametrize(
+    ("starts_ms", "gap_ms", "place"),
+    [((0,), 0.05, "launch_s"), ((0,), 0, "queued_s"), ((0, 10), 0, "uneven_s")],
+)
+def test_an_accelerators_idle_time_is_placed(starts_ms, gap_ms, place):
+    finding = summarize(chips(*starts_ms, gap_ms=gap_ms)).findings[0]
+    assert (finding.kind, finding.severity) == ("unexplained_idle", "warning")
+    assert finding.details[place] == pytest.approx(0.04, rel=0.01)
+    assert "tpuprof_hooks" in finding.advice
+
+
+ACTIONS = {
+    "load": lambda job, ms: job.load(ms),
+    "work": lambda job, ms: job.work(ms),
+    "unseen": lambda job, ms: job.work(ms, source=None),
+    "collect": lambda job, ms: job.collect(ms, explicit=False),
+    "call": lambda job, ms: job.call(0.01, "add", host_ms=ms),
+    "read": lambda job, ms: (job.call(ms, "add"), job.read_result()),
+}
+
+
+@settings(max_examples=60, deadline=None)
+@given(
+    st.floats(0.1, 30),
+    st.lists(st.tuples(st.sampled_from(sorted(ACTIONS)), st.floats(0.01, 30), st.integers(1, 4))),
+    st.booleans(),
+)
+def test_no_capture_with_much_idle_time_has_no_finding(device_ms, actions, ours):
+    job = ScriptedJob()
+    for number in job.steps(8):
+        job.call(device_ms, host_ms=0.05)
+        job.let_the_device_finish()
+        for name, ms, every in actions[:5]:
+            if number % every == every - 1:
+                ACTIONS[name](job, ms)
+    summary = summarize(job.save() if ours else saved(job.space))
+    for step in summary.steps:
+        parts = sum(getattr(step, part) or 0 for part in STEP_PARTS)
+        assert parts == pytest.approx(step.duration_s)
+    kinds = {finding.kind for finding in summary.findings} - {"dominant_op"}
+    assert "incomplete_capture" not in kinds
+    idle_s = summary.step_time_s.mean - summary.mean_part_s("device_s")
+    if idle_s >= 0.002 and idle_s >= 0.35 * summary.step_time_s.mean:
+        assert kinds
+    if idle_s < 0.001:
+        assert "unexplained_idle" not in kinds
+
+
+def test_the_headline_has_the_device_tables_figure_and_that_of_training():
+    job = ScriptedJob()
+    for _ in job.steps(4):
+        job.call(98, host_ms=2)
+        job.let_the_device_finish()
+        with job.paused("save"):
+            job.work(100)
+    summary = summarize(job.save())
+    assert summary.devices[0].idle_fraction == pytest.approx(0.51)
+    assert headline(summary).endswith("idle 51% of the time (2% while training)")
+
+
+@pytest.mark.parametrize(("calls", "steps"), [(2, 0), (3, 3)])
+def test_two_calls_are_no_loop(calls, steps):
+    job = ScriptedJob()
+    for _ in range(calls):
+        job.call(0.01, "ones")
+        job.call(0.01, "ones")
+        job.call(10, "matmul")
+    assert len(summarize(job.save(windowed=False)).steps) == steps
