@@ -53,6 +53,20 @@ def test_what_another_finding_accounts_for_is_not_counted_again():
     assert lost == pytest.approx({"input_bound": 0.3, "unexplained_idle": 0.2})
 
 
+@pytest.mark.parametrize("after_pause", [False, True])
+def test_the_frameworks_set_up_after_a_pause_is_expected(after_pause):
+    job = ScriptedJob()
+    for number in job.steps(6):
+        job.call(10)
+        job.let_the_device_finish()
+        if number == 102:
+            if after_pause:
+                with job.paused():
+                    job.work(50)
+            job.in_framework(200)
+    assert [finding.kind for finding in job.findings()] == ["unexplained_idle"] * (not after_pause)
+
+
 def chips(*starts_ms, gap_ms=0.0):
     """Another tool's capture: in each step of 20 ms, each chip has 10 ms of ops."""
     space = new_space()

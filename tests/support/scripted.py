@@ -91,6 +91,10 @@ class ScriptedJob:
         """The user's own code. With no source, no stack sample sees it."""
         self._spend(ms, source and Place("user", source))
 
+    def in_framework(self, ms):
+        """The framework's Python code, outside any call."""
+        self._spend(ms, Place("framework", LOOP, in_loop=True))
+
     def read_result(self):
         """Block on a device value, as float(loss) does."""
         place = Place("sync", LOOP, in_loop=True)

@@ -36,13 +36,19 @@ class Intervals:
 
     @staticmethod
     def union(sets: Iterable["Intervals"]) -> "Intervals":
-        parts = list(sets)
+        parts = [part for part in sets if len(part)]
+        if len(parts) == 1:
+            return parts[0]
         return Intervals.of(joined(p.start for p in parts), joined(p.end for p in parts))
 
     def __or__(self, other: "Intervals") -> "Intervals":
         return Intervals.union((self, other))
 
     def __and__(self, other: "Intervals") -> "Intervals":
+        if len(other) < len(self):  # The searches below are for each of our own intervals.
+            return other & self
+        if len(self) == 1 and self.start[0] <= other.start[0] and other.end[-1] <= self.end[0]:
+            return other
         first = np.searchsorted(other.end, self.start, "right")
         counts = np.searchsorted(other.start, self.end, "left") - first
         mine = np.repeat(np.arange(len(self)), counts)

@@ -144,8 +144,7 @@ class DeviceWork:
 
     @functools.cached_property
     def busy(self) -> Intervals:
-        ops = Intervals.of(self.start, self.end)
-        return ops | self.barriers if len(self.barriers) else ops
+        return Intervals.of(self.start, self.end) | self.barriers
 
     def time_of(self, ops: Mask) -> Intervals:
         """When some of the table's ops were running."""

@@ -1,5 +1,6 @@
 """Reads the plane of a TensorCore or a SparseCore."""
 
+import functools
 import re
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from tpuprof_hooks._analysis.accelerators.common import (
     without_type,
 )
 from tpuprof_hooks._analysis.hlo import program_id, split_program_name, user_source
-from tpuprof_hooks._analysis.intervals import Ints, distinct_rows
+from tpuprof_hooks._analysis.intervals import Floats, Ints, distinct_rows
 from tpuprof_hooks._analysis.work import DeviceWork, OpInfo, OpTable, Runs, Transfer, self_times
 from tpuprof_hooks._analysis.xspace import Events, Plane, stat_values
 from tpuprof_hooks._wire.xplane_pb2 import MemoryAccessBreakdown
@@ -81,18 +82,20 @@ class _Clock:
         start, end = events.start, events.end
         placed = events.has("device_offset_ps") & bool(len(self._ops))
         if len(self._ops) and not placed.all():
-            start, end = self._moved(np.stack((start, end)))
+            start, end = (t + np.interp(t, *self._errors).astype(np.int64) for t in (start, end))
         start = np.where(placed, _offsets(events) + self._shift, start)
         length = np.clip(events.stat("device_duration_ps"), 0, 2**60)
         end = np.where(events.has("device_duration_ps"), start + length, np.maximum(start, end))
         return replace(events, start=start, end=end)
 
-    def _moved(self, times: Ints) -> Ints:
+    @functools.cached_property
+    def _errors(self) -> tuple[Floats, Floats]:
+        """The ops' stamps in order, and what to add to each."""
         stamped, true = self._ops, self.timed(self._ops)
         stamps = np.append(stamped.start, stamped.end)
         errors = np.append(true.start, true.end) - stamps
         order = np.argsort(stamps, kind="stable")
-        return np.asarray(times + np.interp(times, stamps[order], errors[order]).astype(np.int64))
+        return stamps[order].astype(float), errors[order].astype(float)
 
 
 def _offsets(events: Events) -> Ints:

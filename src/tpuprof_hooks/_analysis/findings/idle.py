@@ -44,11 +44,11 @@ _KNOWN = ("input", "gc", "host_code")
 
 def unexplained_idle(thresholds: Thresholds, others: Sequence[Finding]) -> Iterator[Finding]:
     timeline = thresholds.timeline
-    parts = _parts(timeline, _unaccounted(timeline, others))
+    expected = _expected(timeline)
+    parts = _parts(timeline, _unaccounted(timeline, others, expected))
     parts = {place: thresholds.without_refills(part) for place, part in parts.items()}
     lost = np.sum(list(parts.values()), axis=0)
     count = max(thresholds.step_count, 1)
-    expected = timeline.host.paused | timeline.exposed(timeline.host.compile)
     total_s = (timeline.span - expected).seconds
     share = float(lost.sum()) / total_s if total_s else 0.0
     median_s = float(np.median(thresholds.per_step(lost)))
@@ -79,8 +79,20 @@ def unexplained_idle(thresholds: Thresholds, others: Sequence[Finding]) -> Itera
     )
 
 
-def _unaccounted(timeline: Timeline, findings: Sequence[Finding]) -> Intervals:
-    """The time in which no device worked, less expected work and what `findings` are about."""
+def _expected(timeline: Timeline) -> Intervals:
+    """Pauses, compiles, and the framework's set-up between a pause and the next call.
+
+    Keras makes its iterator anew there, in each epoch.
+    """
+    host = timeline.host
+    calls = np.append(timeline.profile.host.calls.start, timeline.profile.end)
+    following = calls[np.searchsorted(calls[:-1], host.paused.end)]
+    resuming = Intervals.of(host.paused.end, following) & host.dispatch
+    return host.paused | timeline.exposed(host.compile | resuming)
+
+
+def _unaccounted(timeline: Timeline, findings: Sequence[Finding], expected: Intervals) -> Intervals:
+    """The time in which no device worked, less `expected` and what `findings` are about."""
     host, busy, span = timeline.host, timeline.busy, timeline.span
     if not len(timeline.steps):  # The profiler's own start and stop are no idle time.
         span &= Intervals.of(busy.start[:1], busy.end[-1:])
@@ -92,34 +104,34 @@ def _unaccounted(timeline: Timeline, findings: Sequence[Finding]) -> Intervals:
         "transfer_bound": Intervals.union(timeline.transfers.values()),
     }
     reported = [about[finding.kind] for finding in findings if finding.kind in about]
-    idle = ((span - busy) | (span & timeline.held)) - Intervals.union(
-        (host.paused, timeline.exposed(host.compile), *reported)
-    )
+    idle = (span - (busy - timeline.held)) - Intervals.union((expected, *reported))
     # A blocking read has no time of its own: it exposes whatever the host does next.
-    exposed = timeline.exposed(idle)
     sync_s = sum(finding.lost_time_s or 0 for finding in findings if finding.kind == "host_sync")
-    return idle - exposed if sync_s >= exposed.seconds / 2 else idle
+    if sync_s and sync_s >= (exposed := timeline.exposed(idle)).seconds / 2:
+        return idle - exposed
+    return idle
 
 
 def _parts(timeline: Timeline, idle: Intervals) -> dict[str, Floats]:
     """`idle` in each entry, by the first of the places that it lies in."""
     host, busy = timeline.host, timeline.busy
-    gaps = Intervals(busy.end[:-1], busy.start[1:])
-    places = {
-        "transfer": Intervals.union(timeline.transfers.values()),
-        "input": timeline.exposed(host.input),
-        "gc": timeline.exposed(host.gc),
-        "host_code": timeline.exposed(host.user),
-        "launch": gaps.where(gaps.end - gaps.start < _LAUNCH_GAP_PS),
-        "queued": timeline.steps.queued,
-        "dispatch": host.dispatch,
-        "unknown": timeline.span,
-    }
     parts = {}
-    for place, time in places.items():
-        parts[place] = timeline.per_entry(idle & time)
-        if parts[place].any():
-            idle -= time
+
+    def claim(place: str, time: Intervals) -> None:
+        nonlocal idle
+        parts[place] = timeline.per_entry(part := idle & time)
+        idle = idle - time if len(part) else idle
+
+    claim("transfer", Intervals.union(timeline.transfers.values()))
+    for place, time in (("input", host.input), ("gc", host.gc), ("host_code", host.user)):
+        claim(place, timeline.exposed(time))
+    # There is a gap for each op, so picking rows is much cheaper here than intersecting.
+    gaps = np.pad(busy.start[1:] - busy.end[:-1], 1, constant_values=_LAUNCH_GAP_PS)
+    short = gaps[np.searchsorted(busy.end, idle.start, "right")] < _LAUNCH_GAP_PS
+    parts["launch"], idle = timeline.per_entry(idle.where(short)), idle.where(~short)
+    claim("queued", timeline.steps.queued)
+    claim("dispatch", host.dispatch)
+    claim("unknown", timeline.span)
     # CPU devices are left out, because they take turns on the same cores.
     if len(timeline.chips) > 1:
         own = [timeline.per_entry(chip.busy - host.paused) for chip in timeline.chips]
