@@ -52,7 +52,7 @@ def provider(signal: Signal, resource: Mapping[str, Any], warn: Callable[[str], 
     settings = sorted(item for item in os.environ.items() if item[0].startswith("OTEL_"))
     key = (signal, *settings)
     if key not in _providers:
-        exporters = [_exporter(signal, name, warn) for name in exporter_names(signal)]
+        exporters = [new_exporter(signal, name, warn) for name in exporter_names(signal)]
         build = _tracer_provider if signal == "traces" else _meter_provider
         _providers[key] = build(exporters, _resource(resource))
         Change(Kind.PROVIDERS, lambda: _providers.pop(key).shutdown())
@@ -87,7 +87,7 @@ def _meter_provider(exporters: list[Any], resource: Any) -> Any:
     return MeterProvider(readers, resource, shutdown_on_exit=False)
 
 
-def _exporter(signal: Signal, name: str, warn: Callable[[str], None]) -> Any:
+def new_exporter(signal: Signal, name: str, warn: Callable[[str], None]) -> Any:
     if name == "otlp":
         protocol = _otlp_setting(signal, "PROTOCOL") or _protocol(_otlp_setting(signal, "ENDPOINT"))
         name = "otlp_proto_grpc" if protocol.lower() == "grpc" else "otlp_proto_http"

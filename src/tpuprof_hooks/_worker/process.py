@@ -96,7 +96,8 @@ def _starves(pid: int, answers: IO[str]) -> bool:
 def _start() -> "subprocess.Popen[str]":
     package_root = str(Path(__file__).parents[2])
     # Without the script's own folder, whose modules could shadow ones that only the worker uses.
-    path = [entry for entry in map(str, sys.path[not sys.flags.safe_path :]) if entry] + [package_root]
+    entries = sys.path if sys.flags.safe_path else sys.path[1:]
+    path = [*filter(None, map(str, entries)), package_root]
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "tpuprof_hooks._worker.main", str(os.getpid())],

@@ -32,7 +32,7 @@ def export() -> Verdict:
     for signal, name in routes:
         problems: queue.SimpleQueue[str] = queue.SimpleQueue()
         try:
-            exporter = private._exporter(signal, name, problems.put)
+            exporter = private.new_exporter(signal, name, problems.put)
         except (LookupError, ValueError, OSError) as error:
             problem = f"The {name} exporter could not be set up ({error})."
             return failed(problem, "Fix that, or correct the OTEL_* variables.")
