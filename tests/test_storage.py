@@ -131,14 +131,14 @@ def test_a_damaged_host_is_named_and_the_rest_are_compared():
     assert job.hosts == tuple(hosts[1:])
     straggler, damaged, missing = job.findings
     assert straggler.rank == 2
-    assert "machine-rank0.summary.json: it is not a summary" in damaged.message
+    assert "machine-rank0.summary.json: it is cut short" in damaged.message
     assert missing.message == "There is no capture from rank 0."
 
 
 def test_a_folder_of_damaged_hosts_is_an_error():
     for file in save(synchronous_job([[0.1]] * 2)).iterdir():
         file.write_text("[]")
-    with pytest.raises(CaptureError, match="it is not a summary"):
+    with pytest.raises(CaptureError, match="or a summary, or it is damaged"):
         tpuprof_hooks.summarize("logs")
 
 
