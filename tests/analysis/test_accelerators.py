@@ -67,6 +67,11 @@ def test_real_captures_get_an_answer_that_agrees_with_itself(name, warnings):
     assert max(len(row[0]) for row in tables.ops(summary, 100).rows) < 50
 
 
+def test_a_gpu_that_mostly_idles_between_short_steps_is_mentioned():
+    (finding,) = (f for f in reference("gpu_mi300_gemm")[0].findings if f.lost_time_s)
+    assert (finding.kind, finding.severity) == ("unexplained_idle", "info")
+
+
 def test_the_v6e_capture_waits_for_host_offloading():
     summary, _ = reference("tpu_v6e_inference")
     (finding,) = summary.findings

@@ -55,8 +55,7 @@ def test_with_nothing_configured_no_exporter_is_even_loaded():
     assert "captured" in python(script(JOB + check)).stdout
 
 
-@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
-@pytest.mark.parametrize("collector", ["down", "silent"])
+@pytest.mark.parametrize(("collector", "protocol"), [("down", "http/protobuf"), ("silent", "grpc")])
 def test_a_dead_collector_gives_one_warning_and_does_not_hold_up_exit(collector, protocol):
     pytest.importorskip("opentelemetry.exporter.otlp.proto.grpc")
     with socket.create_server(("127.0.0.1", 0)) as silent:

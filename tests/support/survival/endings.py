@@ -83,7 +83,7 @@ def a_handler_that_raises_while_we_wait_for_the_device(job):
         sys.exit(99)
 
 
-@expect(FIRST, status=7)
+@expect(FIRST, status=7, doors=LOOP)
 def exit_during_a_stop(job):
     slow_stop(1)
     job.train({9: lambda: sys.exit(7)})

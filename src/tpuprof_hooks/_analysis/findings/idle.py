@@ -9,7 +9,7 @@ from tpuprof_hooks._analysis.intervals import Floats, Intervals
 from tpuprof_hooks._analysis.timeline import Timeline
 from tpuprof_hooks.summary import Finding
 
-_STEADY_SHARE, _SHARE = 0.20, 0.25
+_STEADY_SHARE, _SHARE, _MOSTLY = 0.20, 0.25, 0.50
 _LEAST_PER_STEP_S = 0.001
 # A busy machine alone can take this much from a step.
 _NOISE_PER_STEP_S = 0.002
@@ -53,11 +53,13 @@ def unexplained_idle(thresholds: Thresholds, others: Sequence[Finding]) -> Itera
     share = float(lost.sum()) / total_s if total_s else 0.0
     median_s = float(np.median(thresholds.per_step(lost)))
     steady = median_s >= _NOISE_PER_STEP_S and median_s * count >= _STEADY_SHARE * total_s
-    if not (steady or (share >= _SHARE and lost.sum() >= _LEAST_PER_STEP_S * count)):
+    on_cpu = timeline.devices[0].kind == "cpu"
+    # An accelerator that mostly idles is worth a word, however short its steps are.
+    least_s = _LEAST_PER_STEP_S * (1 if share >= _MOSTLY and not on_cpu else count)
+    if not (steady or (share >= _SHARE and lost.sum() >= least_s)):
         return
     seconds = {place: float(part.sum()) for place, part in parts.items() if part.any()}
     # A CPU that has a program in hand is not idle: it runs the runtime, or another process.
-    on_cpu = timeline.devices[0].kind == "cpu"
     excused = (*_KNOWN, "launch", "queued") if on_cpu else _KNOWN
     unknown_s = sum(s for place, s in seconds.items() if place not in excused)
     warning = (
