@@ -152,6 +152,12 @@ def test_a_check_beyond_the_budget_is_not_ok(fakes):
     assert late.detail.startswith("Not run")
 
 
+def test_any_error_in_starting_the_framework_gets_advice_on_its_set_up(fakes, monkeypatch):
+    monkeypatch.setenv("START_ERROR", "jaxlib is too old")
+    (result,) = fakes.run("fine")
+    assert result.detail.startswith("The framework could not start its devices. Check JAX_")
+
+
 def test_a_busy_device_is_tried_once_and_gets_its_own_advice(fakes, monkeypatch):
     monkeypatch.setenv("START_ERROR", "ABORTED: The TPU is already in use by process with pid 7")
     results = fakes.run("fine", "fine", "offline")

@@ -35,6 +35,7 @@ def tf_config(role, index):
         ({"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}, 3, 4),
         ({"PMI_RANK": "3", "PMI_SIZE": "4"}, 3, 4),
         ({"SLURM_PROCID": "3", "SLURM_NTASKS": "4"}, 3, 4),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "1"}, 0, 1),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_STEP_ID": "0"}, 0, 4),
         # sbatch without srun
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, 0, 1),

@@ -99,6 +99,7 @@ def test_thousands_separators_are_refused(text):
         ({"max_recording_bytes": "lots"}, "such as 500_000_000 or '500MB'"),
         ({"max_recording_bytes": 0}, "give 1 or more"),
         ({"advanced_configuration": {"a": 1.5}}, "for a, give text, a whole number"),
+        ({"advanced_configuration": "a=2**23"}, "out as a whole number"),
         ({"advanced_configuration": "TRACE_ALL"}, "key=value"),
         ({"advanced_configuration": {"tpuprof.steps": 1}}, "not a key of the native profiler"),
         ({"logdir": ""}, "a path or a URL"),
@@ -120,7 +121,7 @@ def test_a_size_is_read_as_people_type_it(value):
     [
         {"mode": "A,B", "chips": np.int64(2), "on": True},
         '{"mode": "A,B", "chips": 2, "on": true}',
-        "mode=A,B,chips=2,on=True",
+        "mode=A,B,chips=2,on=True,",
         " mode = 'A,B'; chips = 2 on=true ",
     ],
 )

@@ -36,10 +36,18 @@ def warnings(space):
     return [f for f in summarize(saved(space)).findings if f.severity == "warning"]
 
 
-def test_nccls_kernel_is_a_collective_whatever_its_op_is_called():
+@pytest.mark.parametrize(
+    ("kernel", "stats"),
+    [
+        ("ncclDevKernel_SendRecv(Args<4096ul>)", {"hlo_op": "async-start.1", **PROGRAM}),
+        ("_Z22ncclDevKernel_SendRecvP11ncclDevComm", {}),
+        ("mscclKernel_Sum_float_LL", {}),
+        ("MemcpyP2P", {}),
+    ],
+)
+def test_talking_to_another_gpu_is_a_collective_whatever_its_op_is_called(kernel, stats):
     def send(gpu, at):
-        kernel = "ncclDevKernel_SendRecv(ncclDevKernelArgsStorage<4096ul>)"
-        gpu.add("Stream #2", kernel, at, 11.9, hlo_op="async-start.1", **PROGRAM)
+        gpu.add("Stream #2", kernel, at, 11.9, **stats)
 
     step = summarize(saved(job(send))).steps[3]
     assert (step.device_s, step.collective_s) == pytest.approx((0.008, 0.0119))

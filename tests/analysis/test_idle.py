@@ -53,18 +53,24 @@ def test_what_another_finding_accounts_for_is_not_counted_again():
     assert lost == pytest.approx({"input_bound": 0.3, "unexplained_idle": 0.2})
 
 
-@pytest.mark.parametrize("after_pause", [False, True])
-def test_the_frameworks_set_up_after_a_pause_is_expected(after_pause):
+def test_tensorflow_s_calls_on_a_cpu_are_mentioned_without_a_warning():
+    (finding,) = slow_calls(10).findings(framework="tensorflow")
+    assert (finding.kind, finding.severity) == ("unexplained_idle", "info")
+    assert "host_tracer_level" not in finding.advice
+
+
+@pytest.mark.parametrize("has_pause", [False, True])
+def test_the_frameworks_set_up_after_a_pause_is_expected(has_pause):
     job = ScriptedJob()
     for number in job.steps(6):
         job.call(10)
         job.let_the_device_finish()
         if number == 102:
-            if after_pause:
+            if has_pause:
                 with job.paused():
                     job.work(50)
             job.in_framework(200)
-    assert [finding.kind for finding in job.findings()] == ["unexplained_idle"] * (not after_pause)
+    assert [finding.kind for finding in job.findings()] == ["unexplained_idle"] * (not has_pause)
 
 
 def chips(*starts_ms, gap_ms=0.0):

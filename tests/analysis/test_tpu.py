@@ -224,3 +224,16 @@ def test_a_sparse_core_is_read_and_its_op_decides_what_the_chip_waits_for(spelli
     assert [device.name for device in summary.devices] == ["TPU:0", f"TPU:0 {spelling}"]
     assert parts_ms(summary) == {"device_s": 8, "collective_s": 12}
     assert tables.heading(summary).endswith("the device was idle 0% of the time")
+
+
+def test_one_chip_s_compute_does_not_hide_the_waits_of_the_others():
+    space = new_space()
+    for stage in range(4):
+        tpu = Tpu(space, f"/device:TPU:{stage}")
+        for step in range(6):
+            tpu.step(step, 20 * step, 20)
+            for turn in range(4):
+                op = ("fusion.1", "loop fusion") if turn == stage else ("recv-done.1", "recv-done")
+                tpu.op(*op, 20 * step + 5 * turn, 5)
+    finding = summarize(saved(space)).findings[0]
+    assert (finding.kind, finding.lost_time_s) == ("collective_bound", pytest.approx(6 * 0.015))

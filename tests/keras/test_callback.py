@@ -28,6 +28,13 @@ def keras(request):
     return pytest.importorskip(request.param)
 
 
+@pytest.fixture
+def warnings_of_ours(warnings_of_ours):
+    """On JAX, Keras 3.10 really does compile again in the second epoch."""
+    known = "recompiled train_step" if KERAS_3_10 and ON_JAX else None
+    return lambda: [text for text in warnings_of_ours() if not (known and known in text)]
+
+
 def build(keras, **compile_options):
     layers = [keras.layers.Dense(8, name="hidden"), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((4,)), *layers])
@@ -88,6 +95,16 @@ def test_steps_per_execution_reports_the_true_range(keras, known_length):
 def test_an_epoch_s_length_may_be_a_numpy_number(keras, warnings_of_ours):
     profiler = fit(build(keras), data(12).repeat(), (3, 6), epochs=2, steps_per_epoch=np.int64(5))
     assert (numbers(profiler), warnings_of_ours()) == ([span(3, 6)], [])
+
+
+@pytest.mark.skipif(ON_JAX, reason="JAX takes every key")
+def test_a_key_that_tensorflow_would_ignore_gets_a_warning(warnings_of_ours):
+    keys = {"gpu_max_activity_api_events": 9, "tpu_trace_mode": "TRACE_COMPUTE"}
+    profiler = TPUProfileCallback(steps=(1, 2), advanced_configuration=keys)
+    build(keras3).fit(data(4), callbacks=[profiler], verbose=0, shuffle=False)
+    (warning,) = warnings_of_ours()
+    assert warning.endswith("advanced_configuration, not gpu_max_activity_api_events.")
+    assert numbers(profiler) == [[1, 2]]
 
 
 def test_early_stopping_keeps_the_steps_that_ran(keras, warnings_of_ours):

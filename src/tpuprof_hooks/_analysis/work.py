@@ -154,6 +154,13 @@ class DeviceWork:
     def with_copies(self) -> list["DeviceWork"]:
         return [self, self.copies] if self.copies else [self]
 
+    def exposed_collectives(self, ops: list[OpInfo]) -> Intervals:
+        """When this device communicated or waited for the others, and did not compute."""
+        time = self.time_of(np.array([op.is_collective for op in ops], bool))
+        if len(time):
+            time -= self.time_of(np.array([op.computes for op in ops], bool))
+        return time | self.barriers
+
     def exposed_transfers(self, ops: list[OpInfo]) -> Intervals:
         """When this device moved data to or from the host, and did nothing else."""
         transfers = np.array([bool(op.transfer) for op in ops], bool)

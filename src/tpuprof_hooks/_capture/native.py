@@ -65,6 +65,11 @@ class NativeProfilers:
         files = self.folder.rglob("*.xplane.pb")
         return {file.relative_to(self.folder).parts[0]: file for file in files}
 
+    def problems(self, files: dict[str, Path]) -> tuple[str, ...]:
+        """A replaced profiler may write only on other machines."""
+        is_lost = self._first.NAME in self._sessions.keys() - files.keys()
+        return ("The profiler left no trace on this machine.",) if is_lost else ()
+
     def _failures_of(self, framework: Framework, verb: str) -> Any:
         guard = self._console.guard(f"{verb} {framework.NAME}'s profiler")
         return contextlib.nullcontext() if framework is self._first else guard
@@ -80,6 +85,8 @@ class NativeProfilers:
         if framework is not self._first:  # Nor can two tracers share the interpreter.
             is_jax = framework is frameworks.JAX
             settings = settings._replace(python=0) if is_jax else Settings(settings.host, 0, 0, {})
+        if framework is frameworks.TENSORFLOW:
+            settings = self._for_tensorflow(settings)
         end: Action | None = None
         if framework.is_public_replaced():
             end = self._start_replaced(framework, settings, folder)
@@ -94,11 +101,18 @@ class NativeProfilers:
                 folder.mkdir(exist_ok=True)
             try:
                 stop()
-            except MOVED:
+            except (*MOVED, SystemError):  # jax 0.6 loses the error as it frees the session.
                 _private_has_changed.add(name)
                 raise
 
         self._sessions[name] = Change(Kind.NATIVE_PROFILER, undo)
+
+    def _for_tensorflow(self, settings: Settings) -> Settings:
+        taken = {key: value for key, value in settings.advanced.items() if key.startswith("tpu_")}
+        if ignored := ", ".join(key for key in settings.advanced if key not in taken):
+            message = f"TensorFlow takes only tpu_ keys in advanced_configuration, not {ignored}."
+            self._console.warn_once("ignored keys", message)
+        return settings._replace(advanced=taken)
 
     def _would_share_gpu(self) -> bool:
         is_both = frameworks.TENSORFLOW in self._wanted and frameworks.JAX in self._wanted

@@ -309,7 +309,7 @@ class Recording:
             devices=frameworks.local_devices(framework),
             host_tracer_level=opts.host_tracer_level,
             device_tracer_level=opts.device_tracer_level,
-            problems=self._problems,
+            problems=self._problems + native.problems(files),
         )
         paths = tuple(files[name] for name in sorted(files, key=lambda name: name != framework))
         return Recorded(self.plan, native.folder, native.folder_change, paths, seen, collected_ns)

@@ -238,7 +238,8 @@ def mapping(value: Any) -> Mapping[Any, Any]:
 def settings(value: Any) -> dict[str, str | int | bool]:
     """A dict of text, integers and booleans. As text it is JSON, or "key=value, key=value"."""
     if isinstance(value, str) and not value.lstrip().startswith("{"):
-        pairs = [pair.partition("=") for pair in re.split(r"[,;\s]+(?=[\w.]+\s*=)", value.strip())]
+        parts = re.split(r"[,;\s]+(?=[\w.]+\s*=)", value.strip().rstrip(",;"))
+        pairs = [part.partition("=") for part in parts]
         if not all(separator for _, separator, _ in pairs):
             raise ValueError("give key=value pairs, or a JSON object")
         value = {key.strip(): _typed(unquoted(text)) for key, _, text in pairs}
@@ -257,6 +258,8 @@ def settings(value: Any) -> dict[str, str | int | bool]:
 def _typed(text: str) -> str | int | bool:
     if re.fullmatch(_NUMBER, text):
         return int(text)
+    if re.fullmatch(r"[\d.]+(e|\*\*|\^|<<)\d+", text, re.IGNORECASE):
+        raise ValueError(f"write {text} out as a whole number")
     return {"true": True, "false": False}.get(text.lower(), text)
 
 

@@ -16,7 +16,7 @@ _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS SLURM_NTASKS"),
     ("TPU_WORKER_ID", ""),
     ("JOB_COMPLETION_INDEX", ""),
 )
@@ -104,14 +104,10 @@ def _from_tf_config() -> Identity | None:
 def _from_launcher() -> Identity | None:
     # Without srun, a batch script's one process gets rank 0 and the whole allocation's count.
     in_slurm_step = any(name.startswith("SLURM_STEP") for name in os.environ)
-    for rank_variable, count_variable in _LAUNCHERS:
-        if (rank_variable, os.environ.get(rank_variable), in_slurm_step) == (
-            "SLURM_PROCID",
-            "0",
-            False,
-        ):
-            continue
-        if os.environ.get(rank_variable, "").isdecimal():
-            rank, count = int(os.environ[rank_variable]), os.environ.get(count_variable, "")
+    for rank_variable, count_variables in _LAUNCHERS:
+        text = os.environ.get(rank_variable, "")
+        if text.isdecimal() and (in_slurm_step or (rank_variable, text) != ("SLURM_PROCID", "0")):
+            counts = filter(None, map(os.environ.get, count_variables.split()))
+            rank, count = int(text), next(counts, "")
             return Identity(rank, int(count) if count.isdecimal() and int(count) > rank else None)
     return None

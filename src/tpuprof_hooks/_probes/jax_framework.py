@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import re
 import sys
 import threading
@@ -145,7 +146,12 @@ def start_private(settings: Settings, folder: Path) -> Action:
 
 def start_public(settings: Settings, folder: Path | str) -> Action:
     profiler = _module().profiler
-    profiler.start_trace(str(folder), profiler_options=_options(settings))
+    options = {"profiler_options": _options(settings)}
+    try:
+        inspect.signature(profiler.start_trace).bind(str(folder), **options)
+    except TypeError:  # A replacement may take no options.
+        options = {}
+    profiler.start_trace(str(folder), **options)
     return lambda: profiler.stop_trace()
 
 

@@ -14,8 +14,8 @@ _MOST_FINDINGS = 4
 def _idle_text(summary: Summary) -> str | None:
     """The mean of the device table, and the training steps' own figure where that is lower."""
     # A SparseCore only assists its chip.
-    devices = [device for device in summary.devices if "SparseCore" not in device.name]
-    known = [d.idle_fraction for d in devices or summary.devices if d.idle_fraction is not None]
+    devices = [d for d in summary.devices if "SparseCore" not in d.name] or list(summary.devices)
+    known = [d.idle_fraction for d in devices if d.idle_fraction is not None]
     if not known:
         return None
     idle = sum(known) / len(known)
@@ -24,7 +24,11 @@ def _idle_text(summary: Summary) -> str | None:
     if summary.step_time_s and None not in working:
         step_s = summary.step_time_s.mean - (summary.mean_part_s("paused_s") or 0)
         if 0 < step_s * len(summary.steps) < 0.95 * (summary.duration_s or 0):
-            training = max(1 - sum(filter(None, working)) / step_s, 0)
+            # A device is busy in its own transfers, though a step counts them as host time.
+            moving_s = max(device.transfer_s or 0 for device in devices)
+            busy_s = sum(filter(None, working)) + moving_s / len(summary.steps)
+            most_s = sum(device.busy_s or 0 for device in devices) / len(devices)
+            training = max(1 - min(busy_s, most_s / len(summary.steps)) / step_s, 0)
             text += f" ({training:.0%} while training)" if training < idle - 0.05 else ""
     return text
 

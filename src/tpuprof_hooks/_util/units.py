@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 _LIBRARIES = {
-    "NCCL": r"^[nr]ccl",
+    "NCCL": r"^(_Z\d+)?[nr]ccl",
     "cuDNN": r"cudnn",
     "cuBLAS": r"cublas|^nvjet_|^(volta|turing|ampere)_\w{0,20}gemm|^sm\d+_xmma",
     "CUTLASS": r"cutlass",

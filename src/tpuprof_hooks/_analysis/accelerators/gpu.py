@@ -23,7 +23,8 @@ COPY = re.compile(r"(?i)memcpy|memset|__amd_rocclr_(copy|fill)Buffer")
 _HOST_COPY = re.compile(r"(?i)memcpy(H(2|to)D|D(2|to)H)")
 _SIZE = re.compile(r"\b(?:size|num_bytes):(\d{1,18})")
 _OFFLOAD = re.compile(r".*(copy|slice)")
-_NCCL = re.compile(r"(void )?[nr]ccl")
+# NCCL and its relatives, perhaps mangled, and copies from one GPU to another.
+_COMMUNICATES = re.compile(r"(void |_Z\d+)?(n|r|ms)ccl|(?i:memcpyP(2|to)P)")
 _LABELS = ("hlo_op", "hlo_module", "program_id", "tf_op", "name", "level 0", "kernel_details")
 _DETAILS, _NODE = "memcpy_details", "cuda_graph_node_id"
 _LIBRARY_KERNEL = "library kernel"
@@ -34,8 +35,9 @@ def read(plane: Plane, table: OpTable) -> DeviceWork:
     events = plane.events((*_LABELS, _DETAILS, _NODE), lambda name: name.startswith("Stream #"))
     if _NODE in events.stats:  # The upper half of the id is the graph's, new for each instance.
         events.stats[_NODE][events.has(_NODE)] %= 2**32
-    # Copies are not the device's work, unless a program asked for them.
-    is_op = events.has("hlo_op") | ~plane.named(COPY.match)[events.name]
+    # Copies are not the device's work, unless a program asked for them or another GPU takes part.
+    is_copy = plane.named(COPY.match) & ~plane.named(_COMMUNICATES.match)
+    is_op = events.has("hlo_op") | ~is_copy[events.name]
     copies = events[~is_op & plane.named(_HOST_COPY.match)[events.name]]
     return replace(
         _work(plane, events if is_op.all() else events[is_op], table),
@@ -68,7 +70,7 @@ def _work(plane: Plane, events: Events, table: OpTable) -> DeviceWork:
                 transfer="host_offload" if _OFFLOAD.match(hlo_name or "") else "memcpy",
                 transfer_bytes=int(size[1]) if size else None,
             )
-        ops.append(replace(op, communicates=True) if _NCCL.match(kernel) else op)
+        ops.append(replace(op, communicates=True) if _COMMUNICATES.match(kernel) else op)
     if any(op.category == _LIBRARY_KERNEL for op in ops):
         began = np.full(len(ops), np.iinfo(np.int64).max)
         np.minimum.at(began, kinds, events.start)

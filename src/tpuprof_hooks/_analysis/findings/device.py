@@ -34,13 +34,16 @@ _TRANSFERS: dict[Transfer, tuple[str, str]] = {
 
 
 def collective_bound(thresholds: Thresholds) -> Iterator[Finding]:
-    lost = thresholds.timeline.parts["collective_s"]
+    timeline = thresholds.timeline
+    lost = timeline.parts["collective_s"]
+    # One chip's compute does not hide another's wait. CPU devices take turns on the same cores.
+    if len(timeline.chips) > 1:
+        waits = (chip.exposed_collectives(timeline.profile.ops) for chip in timeline.chips)
+        lost = np.mean([timeline.per_entry(time - timeline.host.paused) for time in waits], axis=0)
     if thresholds.share(lost) < _COLLECTIVE_SHARE or not thresholds.matters(lost):
         return
-    collectives = (
-        total for total in op_totals(thresholds.timeline.profile) if total.info.is_collective
-    )
-    barrier_s = sum(device.barriers.seconds for device in thresholds.timeline.devices)
+    collectives = (total for total in op_totals(timeline.profile) if total.info.is_collective)
+    barrier_s = sum(device.barriers.seconds for device in timeline.devices)
     barrier = OpTotal(OpInfo("barrier-cores, the wait for other chips"), 0, barrier_s)
     slowest = max((*collectives, barrier), key=lambda total: total.self_time_s).info
     what = f"in collectives that no compute hides, most of all {_named(slowest.name)}"

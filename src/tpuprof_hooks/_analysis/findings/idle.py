@@ -33,7 +33,8 @@ _PLACES = {
     ),
     "dispatch": (
         "in the framework's calls",
-        "Pass fewer arrays to each call, already on the device and sharded as it expects.",
+        "Do more in each call (a larger batch, or steps_per_execution in Keras), "
+        "and pass it fewer arrays, already on the device.",
     ),
     "unknown": ("with no event to show why", ""),
     "uneven": ("while other devices work", "Spread the work evenly over the devices."),
@@ -60,7 +61,9 @@ def unexplained_idle(thresholds: Thresholds, others: Sequence[Finding]) -> Itera
         return
     seconds = {place: float(part.sum()) for place, part in parts.items() if part.any()}
     # A CPU that has a program in hand is not idle: it runs the runtime, or another process.
-    excused = (*_KNOWN, "launch", "queued") if on_cpu else _KNOWN
+    excused = {*_KNOWN, "launch", "queued"} if on_cpu else {*_KNOWN}
+    if on_cpu and _is_tensorflow(timeline):  # There the program runs within its call.
+        excused.add("dispatch")
     unknown_s = sum(s for place, s in seconds.items() if place not in excused)
     warning = (
         bool(thresholds.step_count)
@@ -91,6 +94,11 @@ def _expected(timeline: Timeline) -> Intervals:
     following = calls[np.searchsorted(calls[:-1], host.paused.end)]
     resuming = Intervals.of(host.paused.end, following) & host.dispatch
     return host.paused | timeline.exposed(host.compile | resuming)
+
+
+def _is_tensorflow(timeline: Timeline) -> bool:
+    seen = timeline.profile.observations
+    return seen is not None and seen.framework == "tensorflow"
 
 
 def _unaccounted(timeline: Timeline, findings: Sequence[Finding], expected: Intervals) -> Intervals:
@@ -148,6 +156,6 @@ def _what_to_record(thresholds: Thresholds) -> str:
         return "To see the cause, record ten steps with tpuprof_hooks, which samples the stack."
     if thresholds.step_count < 2:
         return "To see the cause, record ten steps, marked with iterate() or step()."
-    if seen.host_tracer_level < 3:
+    if seen.host_tracer_level < 3 and seen.framework == "jax":
         return "To see the cause, record again with host_tracer_level=3."
     return "To see the cause, look at the host's threads during a gap, in xprof's trace viewer."

@@ -72,5 +72,5 @@ def _dropping_plane(profile: Profile) -> str | None:
 
 def _over_limits(message: str, keys: list[str]) -> Finding:
     raised = ", ".join(f'"{key}": {_RAISED_LIMIT}' for key in keys)
-    advice = f"Capture fewer steps, or raise the limit: advanced_configuration={{{raised}}}."
+    advice = f"Capture fewer steps or, with JAX, set advanced_configuration={{{raised}}}."
     return replace(incomplete(message, advice), details={"option": keys[0]})

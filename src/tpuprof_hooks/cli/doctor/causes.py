@@ -4,6 +4,11 @@ import re
 
 from tpuprof_hooks.cli.doctor.model import REPORT_IT, Verdict, failed
 
+NO_DEVICES = (
+    "The framework could not start its devices.",
+    "Check JAX_PLATFORMS and XLA_FLAGS, run `pip check`, "
+    "and see that the plugin and the driver fit the framework.",
+)
 # A pattern, the cause and the advice. The first match wins.
 _KNOWN = (
     (
@@ -33,11 +38,7 @@ _KNOWN = (
         "The temporary folder is full.",
         "Free some space, or point TMPDIR at another disk.",
     ),
-    (
-        r"Unable to initialize backend|Unknown flags? in XLA_FLAGS",
-        "The framework could not start its devices.",
-        "Check JAX_PLATFORMS and XLA_FLAGS, and that the plugin and the driver fit the framework.",
-    ),
+    (r"Unable to initialize backend|Unknown flags? in XLA_FLAGS", *NO_DEVICES),
     (
         r"ImportError|ModuleNotFoundError",
         "A package does not import.",

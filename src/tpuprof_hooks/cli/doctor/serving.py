@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tpuprof_hooks._util.console import logger
 from tpuprof_hooks._worker.lifetime import end_with
-from tpuprof_hooks.cli.doctor.causes import explain
-from tpuprof_hooks.cli.doctor.model import Check, Verdict
+from tpuprof_hooks.cli.doctor.causes import NO_DEVICES, explain
+from tpuprof_hooks.cli.doctor.model import REPORT_IT, Check, Verdict
 from tpuprof_hooks.cli.doctor.process import ANSWER, STARTED
 
 
@@ -27,13 +27,15 @@ def serve(checks: Sequence[Check], start_devices: Callable[[], object]) -> None:
     for line in sys.stdin:
         (check,) = (check for check in checks if check.name == line.strip())
         warnings.flush()
+        unknown = NO_DEVICES
         try:
             if check.uses_devices:
                 start_devices()
+            unknown = "It raised an error.", REPORT_IT
             (folder / STARTED).touch()
             verdict = check.run()
         except Exception as error:
-            verdict = explain(f"{type(error).__name__}: {error}", "It raised an error.")
+            verdict = explain(f"{type(error).__name__}: {error}", *unknown)
         verdict = with_warnings(verdict, [record.getMessage() for record in warnings.buffer])
         (partial := folder / "partial").write_text(json.dumps(verdict))
         partial.replace(folder / ANSWER)
