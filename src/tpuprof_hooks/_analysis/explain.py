@@ -66,7 +66,8 @@ def _check_step_count(timeline: Timeline) -> None:
         return
     # Events at the same time count once, because gzip stores repeats at almost no cost.
     times = [timeline.edges, profile.host.calls.start, *(work.start for work in profile.devices)]
-    if claimed > (limit := _MOST_UNRECORDED_STEPS + len(np.unique(joined(times)))):
+    distinct = 1 + np.count_nonzero(np.diff(np.sort(joined(times))))  # np.unique is far slower.
+    if claimed > (limit := _MOST_UNRECORDED_STEPS + distinct):
         raise CaptureError(
             f"it claims {claimed:,} steps, but its events account for {limit:,} at most. "
             "Either its step marks are damaged, or it needs fewer steps or higher tracer levels"
