@@ -168,7 +168,7 @@ def slow_loader_and_smaller_checkpoint(random, **options):
     def body(number, batch):
         job.step(batch)
         if number == 9:
-            save_checkpoint(job.step_s * 12)
+            save_checkpoint(max(job.step_s * 12, 0.06))  # A single stall under 45 ms is noise.
 
     return loop(options, job.loader(job.step_s * random.uniform(5, 6)), body)
 

@@ -7,6 +7,8 @@ import pytest
 from tpuprof_hooks._probes.sampler import recording_period_s
 from tpuprof_hooks._probes.stacks import StackReader
 
+from support.processes import python, script
+
 LOOP = "__main__:train"
 
 
@@ -84,3 +86,36 @@ def test_an_iterator_that_may_read_ahead(between, function):
 )
 def test_the_sampling_period(seconds, steps, samples, period_ms):
     assert recording_period_s(seconds, steps, samples) * 1000 == pytest.approx(period_ms)
+
+
+def test_a_collection_while_we_walk_a_running_thread_s_stack_crashes_nothing():
+    """JAX's gc callback is in Python, so like this one it lets other threads run."""
+    job = script("""
+        import gc, itertools, threading, time
+        from tpuprof_hooks._probes.stacks import frames, other_threads
+
+        def dive(depth):
+            return dive(depth - 1) if depth else time.sleep(0)
+
+        def other(a=1.5, b=2, c="x"):
+            return [dive(2) for _ in "ab"]
+
+        def sample():
+            kept = []
+            for number in range(2000):
+                gc.set_threshold(1 + number % 9, 10**6)
+                kept.append([*frames(other_threads()[threading.main_thread().ident])])
+            assert all(stack[-1].f_code.co_name == "<module>" for stack in kept)
+            print("whole")
+
+        def let_training_run(phase, _):
+            if threading.current_thread() is sampler:
+                time.sleep(1e-5)
+
+        sampler = threading.Thread(target=sample)
+        gc.callbacks.append(let_training_run)
+        sampler.start()
+        for number in itertools.takewhile(lambda _: sampler.is_alive(), itertools.count()):
+            dive(number % 7) if number % 2 else other()
+    """)
+    assert python(job).stdout == "whole\n"

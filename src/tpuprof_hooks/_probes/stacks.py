@@ -13,13 +13,15 @@ import sysconfig
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tpuprof_hooks._model.observations import Activity, Place
 from tpuprof_hooks._util.signals import wait_until
 from tpuprof_hooks.summary import Source
+
+T = TypeVar("T")
 
 _FRAMEWORKS = ("jax", "jaxlib", "tensorflow", "keras", "tf_keras", "optax", "tpuprof_hooks")
 _PROGRESS_BARS = ("tqdm.", "rich.")
@@ -81,31 +83,37 @@ _PATTERNS = {
 }
 
 
-def frames(frame: FrameType | None, deepest: int = 256) -> Iterator[FrameType]:
-    """From `frame` outwards."""
-    for _ in range(deepest):
-        if frame is None:
-            return
-        yield frame
-        frame = frame.f_back
+def _without_collection(native: Callable[[], T]) -> T:
+    """Call a function that runs no Python code, and that looks at other threads' frames.
+
+    In Python 3.11, making a frame's object can start a collection, whose callbacks let the frame's
+    thread run on. That deadlocks or crashes the process. These three calls run within one
+    bytecode, so no other thread sees the collector switched off.
+    """
+    calls = (gc.disable, native, gc.enable if gc.isenabled() else gc.disable)
+    result: Any
+    _, result, _ = map(operator.call, calls)
+    return cast(T, result)
+
+
+def frames(frame: FrameType | None, deepest: int = 256) -> list[FrameType]:
+    """From `frame` outwards. Never follow another thread's `f_back` in any other way."""
+    links = itertools.repeat("f_back", deepest - 1)
+    outwards: Any = itertools.accumulate(links, getattr, initial=frame)
+    return _without_collection(functools.partial(list, itertools.takewhile(bool, outwards)))
 
 
 def stack_text(frame: FrameType) -> str:
-    return "".join(traceback.format_stack(frame, 60))
+    lines = [(f, f.f_lineno or f.f_code.co_firstlineno) for f in reversed(frames(frame, 60))]
+    return "".join(traceback.StackSummary.extract(iter(lines)).format())
 
 
 def other_threads() -> dict[int | None, FrameType]:
-    """Every other thread's innermost frame.
-
-    In Python 3.11 a collection inside sys._current_frames() can deadlock the process. These
-    three calls run within one bytecode, so no other thread sees the collector switched off.
-    """
-    calls = (gc.disable, sys._current_frames, gc.enable if gc.isenabled() else gc.disable)
-    threads: Any
-    _, threads, _ = map(operator.call, calls)
+    """Every other thread's innermost frame."""
+    threads: dict[Any, FrameType] = _without_collection(sys._current_frames)
     # Our own frame in its own local would be a cycle that holds every thread's locals.
     del threads[threading.get_ident()]
-    return dict(threads)
+    return threads
 
 
 def awaited_by(thread: int) -> str | None:

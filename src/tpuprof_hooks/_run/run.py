@@ -136,7 +136,7 @@ class Run:
         if (wanted := self._lasts_while) and os.getpid() == self._pid:
             ident = self.probes.stacks.thread.ident
             top = sys._getframe(1) if threading.get_ident() == ident else other_threads().get(ident)
-            stack = list(frames(top, deepest=10_000))
+            stack = frames(top, deepest=10_000)
             # A generator that yields while we walk through it loses its caller.
             cut = stack and stack[-1].f_code.co_flags & _SUSPENDABLE
             if not cut and wanted not in stack:
