@@ -136,7 +136,7 @@ def _read(file: Location, progress: Progress | None = None) -> Summary | JobSumm
 
 def _parse(data: bytes) -> XSpace | Summary | JobSummary:
     """Go by the whole content: an XSpace can begin like JSON, with a newline and a brace."""
-    if re.match(rb"\W*\{", data):  # Trying a gigabyte as JSON takes seconds.
+    if re.match(rb"\W*?[{\[]", data):  # Trying a gigabyte as JSON takes seconds.
         with contextlib.suppress(_NotJsonError):
             return parse_summary(data)
     return parse_xspace(data)

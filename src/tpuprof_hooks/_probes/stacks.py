@@ -98,8 +98,8 @@ def _without_collection(native: Callable[[], T]) -> T:
 
 def frames(frame: FrameType | None, deepest: int = 256) -> list[FrameType]:
     """From `frame` outwards. Never follow another thread's `f_back` in any other way."""
-    links = itertools.repeat("f_back", deepest - 1)
-    outwards: Any = itertools.accumulate(links, getattr, initial=frame)
+    links: Any = itertools.chain([frame], itertools.repeat("f_back", deepest - 1))
+    outwards: Any = itertools.accumulate(links, getattr)
     return _without_collection(functools.partial(list, itertools.takewhile(bool, outwards)))
 
 
