@@ -160,7 +160,7 @@ def _with_passes_and_flops(profile: Profile) -> list[OpTotal]:
     totals = [total for total in op_totals(profile) if not total.info.calls_python]
     launches: Counter[tuple[str | None, str]] = Counter()
     for total in totals:
-        launches[total.info.program_id, total.info.name] += total.count if total.info.kernel else 0
+        launches[total.info.program_id, total.info.name] += total.runs if total.info.kernel else 0
     on_gpus = [
         Executions(profile.ops, work) for work in profile.devices if work.name.startswith("GPU")
     ]
@@ -168,13 +168,13 @@ def _with_passes_and_flops(profile: Profile) -> list[OpTotal]:
     updates = _separate_updates(totals)
     found = []
     for total in totals:
-        op, executions = total.info, float(total.count)
+        op, executions = total.info, float(total.runs)
         if op.kernel and op.counted:  # Its instruction's executions are shared among its kernels.
             executions *= sum(done.of(op) for done in on_gpus) / launches[op.program_id, op.name]
         flops = None if (each := op.cost.flops) is None else each * executions
         if (pass_ := "optimizer" if op.costs in updates else _pass(op, trains)) != op.pass_:
             op = replace(op, pass_=pass_)
-        found.append(OpTotal(op, total.count, total.self_time_s, executions, flops))
+        found.append(OpTotal(op, total.runs, total.self_time_s, executions, flops))
     return found
 
 

@@ -6,7 +6,7 @@ first field, then every event's second field, and so on. Numbers stay as narrow 
 written, because NumPy goes through bytes several times as fast as through 64-bit integers.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,11 +32,13 @@ _DURATION, _STAT = 0x18, 0x22
 _DOUBLE, _UINT64, _INT64, _STRING, _REFERENCE = 0x11, 0x18, 0x20, 0x2A, 0x38
 # Real events have a few dozen fields at most. The limit bounds the work on a damaged file.
 _MOST_FIELDS = 256
-# What a varint needs when it reaches each of these bytes, counted from 0.
-_WIDER = {1: np.uint16, 2: np.uint32, 4: np.int64}
+# The bits in each of two neighbouring parts of a varint, and the type that holds both.
+_JOINS = ((7, np.uint16), (14, np.uint32), (28, np.int64), (56, np.int64))
 
 Bytes = NDArray[np.uint8]
 Numbers = NDArray[np.integer[Any]]
+Sizes = Bytes | int
+Intern = Callable[[bytes], int]
 
 
 class Columns(NamedTuple):
@@ -47,39 +49,40 @@ class Columns(NamedTuple):
     stats: dict[str, Ints]
 
 
-def decode(
-    data: Bytes, offsets: Numbers, wanted: Mapping[int, str], intern: Callable[[bytes], int]
-) -> Columns:
+def decode(data: Bytes, offsets: Numbers, wanted: Mapping[int, str], intern: Intern) -> Columns:
     """Decode the events that `framing` found, with the stats whose metadata ids are `wanted`."""
     count = len(offsets)
-    sizes, at = _varints(data, _varints(data, offsets.astype(np.int64))[1])
-    end = at + sizes
+    at = offsets.astype(np.int64)
+    at += _varints(data, at)[1]
+    lengths, sizes = _varints(data, at)
+    at += sizes
+    left = lengths.astype(np.int32)
     fields = {tag: np.zeros(count, np.int64) for tag in (METADATA_ID, OFFSET, _DURATION)}
     stats: dict[str, Ints] = {}
     rows = np.arange(count)
     for _ in range(_MOST_FIELDS):
-        unfinished = chosen_rows(at != end)
-        rows, at, end = rows[unfinished], at[unfinished], end[unfinished]
+        unfinished = chosen_rows(left > 0)
+        rows, at, left = rows[unfinished], at[unfinished], left[unfinished]
         if not len(rows):
             return Columns(fields[METADATA_ID], fields[OFFSET], fields[_DURATION], stats)
-        tags, at = _varints(data, at)
-        values, body = _varints(data, at)
-        at = _field_ends(tags, at, body, values, end)
+        tags, tag_sizes = _varints(data, at)
+        at += tag_sizes
+        left -= tag_sizes
+        values, sizes = _varints(data, at)
+        lengths = _value_lengths(tags, values, sizes, left)
         for tag, column in fields.items():
             if (is_field := tags == tag).any():
                 found = chosen_rows(is_field)
                 _put(column, rows[found], values[found])
         if wanted and (is_stat := tags == _STAT).any():
             found = chosen_rows(is_stat)
-            stat_rows, stat_end = rows[found], at[found]
-            ids, value_at = _stat_ids(data, body[found], stat_end)
-            for stat_id, name in wanted.items():
-                if (is_hit := ids == stat_id).any():
-                    hits = chosen_rows(is_hit)
-                    if name not in stats:
-                        stats[name] = np.full(count, ABSENT)
-                    read = _stat_values(data, value_at[hits], stat_end[hits], intern)
-                    _put(stats[name], stat_rows[hits], read)
+            body = (at + sizes)[found]
+            for stat_id, hits, read in _stats(data, body, values[found], wanted, intern):
+                if (name := wanted[stat_id]) not in stats:
+                    stats[name] = np.full(count, ABSENT)
+                _put(stats[name], rows[found][hits], read)
+        at += lengths
+        left -= lengths
     raise CaptureError("an event has too many fields")
 
 
@@ -87,60 +90,77 @@ def _put(column: Ints, rows: Ints, values: Numbers) -> None:
     column[slice(None) if len(rows) == len(column) else rows] = values
 
 
-def _varints(data: Bytes, at: Ints) -> tuple[Numbers, Ints]:
-    """The varint at each position, and the position after it.
+def _varints(data: Bytes, at: Ints) -> tuple[Numbers, Sizes]:
+    """The varint at each position, and how many bytes it takes.
 
     A damaged event may be read past the end of the data before that is noticed.
     """
     byte = data.take(at, mode="wrap")
-    if not (goes_on := byte > 0x7F).any():
-        return byte, at + 1
-    values: Numbers = byte & 0x7F
+    if byte.max(initial=0) < 0x80:
+        return byte, 1
     sizes = np.ones(len(at), np.uint8)
+    digits: list[Any] = [byte]
     for index in range(1, LONGEST_VARINT):
-        sizes += goes_on.view(np.uint8)
-        byte = data[index:].take(at, mode="wrap")
-        byte *= goes_on.view(np.uint8)
-        values = values.astype(_WIDER.get(index, values.dtype), copy=False)
-        digits = (byte & 0x7F).astype(values.dtype)
-        digits <<= 7 * index
-        values |= digits
-        if not (goes_on := byte > 0x7F).any():
+        goes_on = (byte > 0x7F).view(np.uint8)
+        sizes += goes_on
+        byte &= 0x7F
+        digits.append(byte := data[index:].take(at, mode="wrap"))
+        byte *= goes_on
+        if byte.max() < 0x80:
             break
-    return values, at + sizes
+    # Neighbours are joined in pairs, so that little of the work is on wide numbers.
+    for bits, kind in _JOINS:
+        for low in range(len(digits) // 2):
+            both = digits.pop(low + 1).astype(kind)
+            both *= 1 << bits
+            both |= digits[low]
+            digits[low] = both
+    return digits[0], sizes
 
 
-def _field_ends(
-    tags: Numbers, after_tag: Ints, after_varint: Ints, varints: Numbers, end: Ints
-) -> Ints:
+def _value_lengths(tags: Numbers, varints: Numbers, sizes: Sizes, most: Ints) -> Ints:
+    """How many bytes follow each tag, given the varint that follows it."""
     wire = tags & 7
     is_sized, is_varint = wire == SIZED, wire == VARINT
-    ends = after_varint if is_varint.all() else after_varint + varints * is_sized
+    lengths = np.full(len(tags), sizes, np.int32)
+    is_damaged = False
+    if is_sized.any():
+        held = varints * is_sized
+        is_damaged = not 0 <= held.min() <= held.max() <= most.max()
+        lengths += held
     if not (is_sized | is_varint).all():
         kinds = [wire == FIXED64, wire == FIXED32, is_sized | is_varint]
-        ends = np.select(kinds, [after_tag + 8, after_tag + 4, ends], -1)
-    if ((ends <= after_tag) | (ends > end)).any():
+        lengths = np.select(kinds, [8, 4, lengths], 0)
+    if is_damaged or lengths.min() < 1 or (lengths > most).any():
         raise CaptureError("an event is damaged")
-    return ends
+    return lengths
 
 
-def _stat_ids(data: Bytes, start: Ints, end: Ints) -> tuple[Numbers, Ints]:
-    """Each stat's metadata id and where its value begins. An id of 0 is not written."""
-    ids, after = _varints(data[1:], start)
-    after += 1
-    written = (data.take(start, mode="wrap") == METADATA_ID) & (start < end)
-    return (ids, after) if written.all() else (ids * written, np.where(written, after, start))
+def _stats(
+    data: Bytes, start: Ints, lengths: Numbers, wanted: Iterable[int], intern: Intern
+) -> Iterator[tuple[int, Ints | slice, Numbers]]:
+    """For each wanted id, which of these stats have it, and their values."""
+    ids, sizes = _varints(data[1:], start)
+    # An id of 0 is not written.
+    written = (data.take(start, mode="wrap") == METADATA_ID) & (lengths > 0)
+    skipped = written.view(np.uint8) * (sizes + 1)
+    ids *= written
+    for stat_id in wanted:
+        if (is_hit := ids == stat_id).any():
+            hits = chosen_rows(is_hit)
+            at, left = start[hits] + skipped[hits], lengths[hits].astype(np.int32) - skipped[hits]
+            yield stat_id, hits, _stat_values(data, at, left, intern)
 
 
-def _stat_values(data: Bytes, at: Ints, end: Ints, intern: Callable[[bytes], int]) -> Numbers:
-    tags = data.take(at, mode="wrap") * (at < end)
-    varints, body = _varints(data[1:], at)
+def _stat_values(data: Bytes, at: Ints, lengths: Ints, intern: Intern) -> Numbers:
+    tags = data.take(at, mode="wrap") * (lengths > 0)
+    varints, sizes = _varints(data[1:], at)
     is_integer = (tags == _UINT64) | (tags == _INT64) | (tags == _REFERENCE)
     if is_integer.all():
         return varints
     values = np.where(is_integer, varints.astype(np.int64), ABSENT)
     rows = np.flatnonzero(tags == _STRING)
-    spans = zip((body[rows] + 1).tolist(), end[rows].tolist(), strict=True)
+    spans = zip((at + sizes + 1)[rows].tolist(), (at + lengths)[rows].tolist(), strict=True)
     content = data.data
     values[rows] = [intern(content[first:last].tobytes()) for first, last in spans]
     rows = np.flatnonzero(tags == _DOUBLE)

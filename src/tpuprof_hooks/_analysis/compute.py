@@ -14,7 +14,7 @@ from tpuprof_hooks._analysis.compiled.replication import device_count
 from tpuprof_hooks._analysis.intervals import PS_PER_S, Intervals, Mask
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._analysis.timeline import Timeline
-from tpuprof_hooks._analysis.work import DeviceWork, OpInfo
+from tpuprof_hooks._analysis.work import DeviceWork, OpInfo, Ops
 
 # With more of the op time in ops whose FLOPs are unknown, the rest is not the whole.
 _MOST_UNCOUNTED = 0.01
@@ -23,7 +23,7 @@ _MOST_UNCOUNTED = 0.01
 class Executions:
     """How often each program and op ran in some of a device's rows, and their FLOPs."""
 
-    def __init__(self, ops: list[OpInfo], work: DeviceWork, rows: Mask | None = None) -> None:
+    def __init__(self, ops: Ops, work: DeviceWork, rows: Mask | None = None) -> None:
         counts, self_ps = work.totals(len(ops), rows)
         seconds = self_ps / PS_PER_S
         kernels: dict[Costs, Counter[tuple[str, str | None]]] = defaultdict(Counter)
@@ -31,18 +31,19 @@ class Executions:
         self.tally = Tally()
         self.total_s, self.uncounted_s = float(seconds.sum()), 0.0
         light_s = 0.0
-        for index in np.flatnonzero(counts).tolist():
-            op, count = ops[index], int(counts[index])
+        for op, count, op_s in zip(ops, counts.tolist(), seconds.tolist(), strict=True):
+            if not count:
+                continue
             if op.costs and op.counted:
                 kernels[op.costs][op.name, op.kernel] += count
-                kernel_s[op.costs, op.name, op.kernel] += seconds[index]
+                kernel_s[op.costs, op.name, op.kernel] += op_s
             elif not op.costs and op.cost.flops:
                 self.tally.add(op.cost, count, pass_in_name(op.provenance or "") != "recompute")
             # A kernel that is not traced to its instruction is in its program's count even so.
             if op.cost.flops is None and not (op.costs and op.costs.is_fixed):
-                self.uncounted_s += float(seconds[index])
+                self.uncounted_s += op_s
                 is_light = op.category and not (op.program or op.is_tensorflow_matmul)
-                light_s += float(seconds[index]) if is_light else 0
+                light_s += op_s if is_light else 0
         self.runs: dict[Costs, float] = {}
         self._counts: dict[Costs, dict[str, float]] = {}
         for costs, launches in kernels.items():

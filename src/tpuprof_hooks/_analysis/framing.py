@@ -94,6 +94,8 @@ def _field(content: Content, at: int, end: int) -> tuple[int, int, int]:
 
 
 def _varint(content: Content, at: int, end: int) -> tuple[int, int]:
+    if at < end and (byte := content[at]) < 0x80:
+        return byte, at + 1
     value = shift = 0
     while at < end and shift < 7 * LONGEST_VARINT:
         byte = content[at]

@@ -16,7 +16,7 @@ Floats = NDArray[np.float64]
 PS_PER_S = 1e12
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Intervals:
     """Sorted intervals that do not touch, in picoseconds. Sets may share their arrays."""
 
@@ -76,12 +76,18 @@ class Intervals:
             return self
         low, high = self.start[0], self.end[-1]
         near = slice(other.end.searchsorted(low, "right"), other.start.searchsorted(high))
-        if near.start >= near.stop:
+        if near.start >= near.stop or (len(self) < len(other) and not self._meets(other)):
             return self
         start, end = np.append(low, other.end[near]), np.append(other.start[near], high)
         # There may be no gap before the first of them, or none after the last.
         real = slice(int(start[0] >= end[0]), len(start) - int(start[-1] >= end[-1]))
         return self & Intervals(start[real], end[real])
+
+    def _meets(self, other: "Intervals") -> bool:
+        first = other.end.searchsorted(self.start, "right")
+        return bool(
+            ((other.start.take(first, mode="clip") < self.end) & (first < len(other))).any()
+        )
 
     def __len__(self) -> int:
         return len(self.start)
@@ -110,10 +116,11 @@ class Intervals:
         if not (len(self) and len(times)):
             return np.zeros(len(times))
         index = np.maximum(np.searchsorted(self.start, times, "right") - 1, 0)
-        reached = self.end - self.start
-        np.cumsum(reached, out=reached)
-        after = self.end[index] - np.clip(times, self.start[index], self.end[index])
-        return np.asarray((reached[index] - after) / PS_PER_S)
+        cuts = values_of(np.append(0, index))
+        lengths = np.add.reduceat(self.end, cuts) - np.add.reduceat(self.start, cuts)
+        before = (np.cumsum(lengths) - lengths)[cuts.searchsorted(index)]
+        inside = np.clip(times, self.start[index], self.end[index]) - self.start[index]
+        return np.asarray((before + inside) / PS_PER_S)
 
     def seconds_between(self, edges: Ints) -> Floats:
         """How much of the set lies between each edge and the next."""

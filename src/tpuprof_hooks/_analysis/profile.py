@@ -9,7 +9,7 @@ from tpuprof_hooks._analysis import cpu, host
 from tpuprof_hooks._analysis.accelerators import gpu, read_accelerators
 from tpuprof_hooks._analysis.hlo import Program, read_programs
 from tpuprof_hooks._analysis.intervals import Intervals, Mask, joined
-from tpuprof_hooks._analysis.work import DeviceWork, OpInfo, OpTable, StepLine
+from tpuprof_hooks._analysis.work import DeviceWork, OpInfo, Ops, OpTable, StepLine
 from tpuprof_hooks._analysis.xspace import Events, Progress, Space
 from tpuprof_hooks._model import observation_plane
 from tpuprof_hooks._model.observations import FENCE_NAME, Observations
@@ -21,7 +21,7 @@ _LAUNCH = re.compile(r"^(cu|hip)\w{0,60}Launch\w*$|[TG]pu\w{0,60}Executable::Exe
 _LAUNCH_DELAY_PS = 5_000_000_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Profile:
     space: Space
     observations: Observations | None
@@ -31,7 +31,7 @@ class Profile:
     start: int
     end: int
     programs: dict[str, Program]
-    ops: list[OpInfo]
+    ops: Ops
     # Only devices that ran something.
     devices: list[DeviceWork]
     host: host.HostTrace
@@ -97,7 +97,7 @@ def read_profile(space: Space, progress: Progress | None = None) -> Profile:
         start,
         end,
         table.programs,
-        table.ops,
+        Ops(table.ops),
         devices,
         trace,
         missing,

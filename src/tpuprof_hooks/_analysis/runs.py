@@ -11,7 +11,7 @@ from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._analysis.work import DeviceWork, Runs
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dispatches:
     """The executions of one function on one device, with the calls to it, if there are any.
 

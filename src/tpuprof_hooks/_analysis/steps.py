@@ -20,7 +20,7 @@ from tpuprof_hooks._analysis.work import Runs
 _FEWEST_INFERRED = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Steps:
     """Entry i stands for `counts[i]` steps from `numbers[i]` on, from edge i to edge i + 1."""
 

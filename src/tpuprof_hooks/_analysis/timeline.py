@@ -22,7 +22,7 @@ class Timeline:
         self.span = Intervals.of(self.edges[:1], self.edges[-1:])
         self.devices = [d for d in profile.devices if d.name not in self.steps.foreign_devices]
         self.busy = Intervals.union(device.busy for device in self.devices)
-        self.collective, self.transfers = self._exposed_waits()
+        self.collective, self.transfers, self.own_waits = self._exposed_waits()
         # The busy time in which the devices did nothing but wait for the host.
         self.callbacks = self._waits_for_python()
         self.held = (Intervals.union(self.transfers.values()) & self.busy) | self.callbacks
@@ -39,34 +39,32 @@ class Timeline:
         self.starved = self.span - occupied if is_known else None
 
     def _waits_for_python(self) -> Intervals:
-        calls_python = np.array([op.calls_python for op in self.profile.ops], bool)
-        if not calls_python.any():
+        ops = self.profile.ops
+        if not ops.callbacks.any():
             return Intervals.of()
-        works = np.array([not op.wraps_ops for op in self.profile.ops], bool) & ~calls_python
-        waits = Intervals.union(device.time_of(calls_python) for device in self.devices)
+        works = ~(ops.wrappers | ops.callbacks)
+        waits = Intervals.union(device.time_of(ops.callbacks) for device in self.devices)
         return waits - Intervals.union(device.time_of(works) for device in self.devices)
 
-    def _exposed_waits(self) -> tuple[Intervals, dict[Transfer, Intervals]]:
-        """When no device computed and one was in a collective; or else in a transfer, by kind."""
+    def _exposed_waits(self) -> tuple[Intervals, dict[Transfer, Intervals], dict[str, Intervals]]:
+        """When no device computed and one was in a collective; or else in a transfer, by kind.
+
+        Last, for each device, when it waited for the others and did not compute itself.
+        """
         ops, devices = self.profile.ops, self.devices
-        is_collective = np.array([op.is_collective for op in ops], bool)
-        kinds = sorted({op.transfer for op in ops if op.transfer})
-        collective = Intervals.union(
-            time for d in devices for time in (d.time_of(is_collective), d.barriers)
-        )
-        if not len(collective) and not kinds:
-            return collective, {}
-        computes = np.array([op.computes for op in ops], bool)
+        own = {d.name: d.time_of(ops.collectives) | d.barriers for d in devices}
+        collective = Intervals.union(own.values())
         transfers = {}
-        for kind in kinds:
+        for kind in sorted({op.transfer for op in ops if op.transfer}):
             of_kind = np.array([op.transfer == kind for op in ops], bool)
             time = Intervals.union(w.time_of(of_kind) for d in devices for w in d.with_copies())
             transfers[kind] = time - collective
-        for device in devices:
-            hidden = device.time_of(computes) - device.barriers
-            collective -= hidden
+        for device in devices if len(collective) or transfers else ():
+            hidden = device.time_of(ops.computing) - device.barriers
+            own[device.name] -= hidden
+            collective = collective - hidden if len(devices) > 1 else own[device.name]
             transfers = {kind: time - hidden for kind, time in transfers.items()}
-        return collective, transfers
+        return collective, transfers, own
 
     @functools.cached_property
     def chips(self) -> list[DeviceWork]:

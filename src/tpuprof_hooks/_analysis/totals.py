@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,11 +14,12 @@ from tpuprof_hooks._analysis.work import DeviceWork, OpInfo
 from tpuprof_hooks._model.observations import DeviceInfo
 from tpuprof_hooks.summary import Device, Op, Pass, Total
 
+T = TypeVar("T")
 
-@dataclass(frozen=True)
-class OpTotal:
+
+class OpTotal(NamedTuple):
     info: OpInfo
-    count: int
+    runs: int
     self_time_s: float
     # A Breakdown fills in the rest. A GPU may launch several kernels in one execution.
     executions: float = 0
@@ -52,28 +54,44 @@ def ranked_ops(totals: list[OpTotal]) -> tuple[Op, ...]:
     for total in totals:
         info = total.info
         merged[info.program_id or info.program, info.name, info.launch].append(total)
-    ops = []
-    for parts in merged.values():
-        info = parts[0].info
-        scopes, categories = {p.info.scope for p in parts}, {p.info.category for p in parts}
-        passes, carried = {part.pass_ for part in parts}, info.collective_bytes
-        ops.append(
-            Op(
-                name=info.name,
-                program_id=info.program_id,
-                scope=scopes.pop() if len(scopes) == 1 else None,
-                category=categories.pop() if len(categories) == 1 else None,
-                count=sum(part.count for part in parts),
-                self_time_s=sum(part.self_time_s for part in parts),
-                source=info.source,
-                program=info.program,
-                flops=(flops := _sum([part.flops for part in parts])),
-                pass_=passes.pop() if len(passes) == 1 else None,
-                memory_bytes=_sum([part.memory_bytes for part in parts]) if flops else None,
-                collective_bytes=carried and carried * sum(part.executions for part in parts),
-            )
-        )
+    ops = [_merged(parts) if len(parts) > 1 else _op(parts[0]) for parts in merged.values()]
     return tuple(sorted(ops, key=lambda op: (-op.self_time_s, op.name, op.program_id or "")))
+
+
+def _op(total: OpTotal) -> Op:
+    info, carried = total.info, total.info.collective_bytes
+    return Op(
+        name=info.name,
+        program_id=info.program_id,
+        scope=info.scope,
+        category=info.category,
+        count=total.runs,
+        self_time_s=total.self_time_s,
+        source=info.source,
+        program=info.program,
+        flops=None if total.flops is None else float(total.flops),
+        pass_=info.pass_,
+        memory_bytes=total.memory_bytes if total.flops else None,
+        collective_bytes=carried and carried * total.executions,
+    )
+
+
+def _merged(parts: list[OpTotal]) -> Op:
+    def shared(values: set[T | None]) -> T | None:
+        return values.pop() if len(values) == 1 else None
+
+    carried = parts[0].info.collective_bytes
+    return replace(
+        _op(parts[0]),
+        scope=shared({part.info.scope for part in parts}),
+        category=shared({part.info.category for part in parts}),
+        count=sum(part.runs for part in parts),
+        self_time_s=sum(part.self_time_s for part in parts),
+        flops=(flops := _sum([part.flops for part in parts])),
+        pass_=shared({part.pass_ for part in parts}),
+        memory_bytes=_sum([part.memory_bytes for part in parts]) if flops else None,
+        collective_bytes=carried and carried * sum(part.executions for part in parts),
+    )
 
 
 def _sum(figures: list[float | None]) -> float | None:
@@ -101,17 +119,16 @@ def device_totals(profile: Profile, span: Intervals) -> tuple[Device, ...]:
             for name, info in infos.items()
         )
     peaks = profile.host.peak_memory()
-    calls_python = np.array([op.calls_python for op in profile.ops], bool)
     devices = []
     for work in profile.devices:
         info = infos.get(work.name, DeviceInfo(""))
         if not profile.observations:
             span = Intervals.of(work.busy.start[:1], work.busy.end[-1:])
-        busy = work.busy - work.time_of(calls_python)
+        busy = work.busy - work.time_of(profile.ops.callbacks)
         idle = 1 - (busy & span).seconds / span.seconds if span.seconds else None
         peak_flops, flops = _flop_utilization(profile, work, span)
         peak_bytes = compute.peak_bytes_per_s(profile, work)
-        bandwidth = _utilization(profile, work, span, "memory_bytes", peak_bytes)
+        bandwidth = _utilization(profile, work, span, "bytes", peak_bytes)
         kind, peak = info.kind or work.kind, info.peak_memory_bytes or peaks.get(work.name)
         is_cpu = work.kind == "cpu"
         held_s = None if is_cpu else (work.exposed_transfers(profile.ops) & work.busy).seconds
@@ -140,11 +157,7 @@ def _utilization(
     """The FLOPs or bytes of the ops in `span`, as a share of the device's peak."""
     if not peak_per_s or not span.seconds:
         return None
-    counts = work.totals(len(profile.ops), span.contains(work.start))[0].tolist()
-    # The figures of a loop or a megacore fusion repeat those of the ops inside it.
-    done = [
-        count * each
-        for op, count in zip(profile.ops, counts, strict=True)
-        if count and (each := getattr(op, amount)) is not None and not op.wraps_ops
-    ]
-    return float(sum(done) / (peak_per_s * span.seconds)) if done else None
+    counts = work.totals(len(profile.ops), span.contains(work.start))[0]
+    each = profile.ops.estimates[amount]
+    done = (counts * each)[(counts > 0) & ~np.isnan(each)]
+    return float(done.sum() / (peak_per_s * span.seconds)) if len(done) else None

@@ -2,8 +2,9 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -115,6 +116,39 @@ class OpInfo:
         return not (waits or self.wraps_ops)
 
 
+class Ops(tuple[OpInfo, ...]):
+    """A capture's distinct ops. Each array has an entry for each of them."""
+
+    def where(self, test: Callable[[OpInfo], object]) -> Mask:
+        return np.fromiter(map(test, self), bool, len(self))
+
+    @functools.cached_property
+    def collectives(self) -> Mask:
+        return self.where(attrgetter("is_collective"))
+
+    @functools.cached_property
+    def computing(self) -> Mask:
+        return self.where(attrgetter("computes"))
+
+    @functools.cached_property
+    def transfers(self) -> Mask:
+        return self.where(attrgetter("transfer"))
+
+    @functools.cached_property
+    def callbacks(self) -> Mask:
+        return self.where(attrgetter("calls_python"))
+
+    @functools.cached_property
+    def wrappers(self) -> Mask:
+        return self.where(attrgetter("wraps_ops"))
+
+    @functools.cached_property
+    def estimates(self) -> dict[str, Floats]:
+        """The capture's own, or NaN. A wrapper's only repeat those of the ops inside it."""
+        stated = {"flops": [op.flops for op in self], "bytes": [op.memory_bytes for op in self]}
+        return {k: np.where(self.wrappers, np.nan, np.array(v, float)) for k, v in stated.items()}
+
+
 @dataclass
 class OpTable:
     """Numbers the distinct ops of a capture, and completes them from its HLO."""
@@ -175,7 +209,7 @@ class StepLine(NamedTuple):
     end: Ints
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DeviceWork:
     """One row per execution of an op."""
 
@@ -203,7 +237,8 @@ class DeviceWork:
 
     def totals(self, size: int, rows: Mask | None = None) -> tuple[Ints, Floats]:
         """For each of the table's `size` ops, how often it ran in some rows, and its self time."""
-        counts, self_ps = (np.pad(total, (0, size - len(total))) for total in self._totals)
+        counts, self_ps = totals = np.zeros((2, size), np.int64)
+        totals[:, : len(self._totals[0])] = self._totals
         if rows is not None:  # Most rows are chosen, so the others are taken away.
             others = np.flatnonzero(~rows)
             np.subtract.at(counts, self.op[others], 1)
@@ -227,20 +262,10 @@ class DeviceWork:
     def with_copies(self) -> list["DeviceWork"]:
         return [self, self.copies] if self.copies else [self]
 
-    def exposed_collectives(self, ops: list[OpInfo]) -> Intervals:
-        """When this device communicated or waited for the others, and did not compute."""
-        time = self.time_of(np.array([op.is_collective for op in ops], bool))
-        if len(time):
-            time -= self.time_of(np.array([op.computes for op in ops], bool))
-        return time | self.barriers
-
-    def exposed_transfers(self, ops: list[OpInfo]) -> Intervals:
+    def exposed_transfers(self, ops: Ops) -> Intervals:
         """When this device moved data to or from the host, and did nothing else."""
-        transfers = np.array([bool(op.transfer) for op in ops], bool)
-        time = Intervals.union(work.time_of(transfers) for work in self.with_copies())
-        if not len(time):
-            return time
-        return time - self.time_of(np.array([op.computes or op.is_collective for op in ops], bool))
+        time = Intervals.union(work.time_of(ops.transfers) for work in self.with_copies())
+        return time - self.time_of(ops.computing | ops.collectives) if len(time) else time
 
     def within(self, start: int, end: int) -> "DeviceWork":
         """The ops that ran, wholly or in part, between two times."""

@@ -58,7 +58,7 @@ def start_time_ns(space: XSpace) -> int | None:
     return None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Events:
     """One row per event. Times are picoseconds from the start of the capture."""
 

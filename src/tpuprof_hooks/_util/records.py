@@ -35,15 +35,32 @@ def to_json(value: Any, margin: str = "\n") -> str:
     if write := _WRITERS.get(type(value)):
         return write(value)
     inner = margin + " "
+    if dataclasses.is_dataclass(value):
+        layout, names = _layout(value.__class__, margin)
+        return layout % tuple(_texts([getattr(value, name) for name in names], inner))
     if isinstance(value, tuple | list):
-        brackets, items = "[]", [to_json(item, inner) for item in value]
-    elif dataclasses.is_dataclass(value) or isinstance(value, Mapping):
-        pairs = _items(value)
-        brackets, items = "{}", [f"{_quoted(str(k))}: {to_json(v, inner)}" for k, v in pairs]
-    else:
-        return json.dumps(value)
-    text = f",{inner}".join(items)
-    return f"{brackets[0]}{inner}{text}{margin}{brackets[1]}" if items else brackets
+        return _bracketed("[]", _texts(value, inner), margin)
+    if isinstance(value, Mapping):
+        pairs = zip(value, _texts(value.values(), inner), strict=True)
+        return _bracketed("{}", [f"{_quoted(str(key))}: {text}" for key, text in pairs], margin)
+    return json.dumps(value)
+
+
+def _texts(values: Iterable[Any], margin: str) -> list[str]:
+    writer = _WRITERS.get
+    return [write(v) if (write := writer(type(v))) else to_json(v, margin) for v in values]
+
+
+def _bracketed(brackets: str, items: list[str], margin: str) -> str:
+    text = f",{margin} ".join(items)
+    return f"{brackets[0]}{margin} {text}{margin}{brackets[1]}" if items else brackets
+
+
+@functools.cache
+def _layout(kind: Any, margin: str) -> tuple[str, list[str]]:
+    """A record's text with %s for each value, and the names of those fields."""
+    keys = _keys(kind)
+    return _bracketed("{}", [f'"{key}": %s' for _, key in keys], margin), [name for name, _ in keys]
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]]:

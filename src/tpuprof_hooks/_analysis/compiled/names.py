@@ -44,6 +44,7 @@ def primitive_of(op_name: str) -> str:
     return original_names(op_name)[0].rpartition("/")[2]
 
 
+@functools.lru_cache(maxsize=4096)
 def scope_of(op_name: str) -> str | None:
     """The user's scopes in an op's full name, the same for its forward and backward pass.
 

@@ -1,5 +1,6 @@
 """The Python stacks from which a program's ops were traced."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Stack(NamedTuple):
     in_optimizer: bool = False
 
 
+@functools.lru_cache(maxsize=4096)
 def user_source(file: str, line: int, function: str | None = None) -> Source | None:
     return Source(file, line, function) if file and not is_installed(file) else None
 

@@ -47,7 +47,7 @@ def collective_bound(thresholds: Thresholds, work: Breakdown) -> Iterator[Findin
     lost = timeline.parts["collective_s"]
     # One chip's compute does not hide another's wait. CPU devices take turns on the same cores.
     if len(timeline.chips) > 1:
-        waits = (chip.exposed_collectives(timeline.profile.ops) for chip in timeline.chips)
+        waits = (timeline.own_waits[chip.name] for chip in timeline.chips)
         lost = np.mean([timeline.per_entry(time - timeline.host.paused) for time in waits], axis=0)
     collectives = [op for op in work.ops if op.info.is_collective]
     is_exposed = thresholds.share(lost) >= _COLLECTIVE_SHARE

@@ -93,8 +93,8 @@ class _Trees:
         metrics.raw_time = seconds * PS_PER_S
         metrics.time = seconds / self._program_s
         leaves = [op for op in ops if not op.info.wraps_ops]
-        flops = [op.count * op.info.flops for op in leaves if op.info.flops is not None]
-        moved = [op.count * size for op in leaves if (size := op.info.memory_bytes) is not None]
+        flops = [op.runs * op.info.flops for op in leaves if op.info.flops is not None]
+        moved = [op.runs * size for op in leaves if (size := op.info.memory_bytes) is not None]
         if flops:
             metrics.raw_flops = sum(flops)
             if peak := self._device.peak_flops_per_s:
