@@ -155,7 +155,15 @@ def test_an_iterator_that_may_read_ahead(between, function):
 
 @pytest.mark.parametrize(
     ("seconds", "steps", "samples", "period_ms"),
-    [(0.1, 1, 0, 2), (0.5, 5, 0, 5), (9, 90, 0, 10), (0.1, 100, 0, 10), (60, 9, 5000, 14)],
+    [
+        (0.1, 30, 0, 2),
+        (0.09, 9, 0, 3),
+        (0.1, 1, 0, 4),
+        (0.5, 5, 0, 5),
+        (9, 90, 0, 10),
+        (0.1, 100, 0, 10),
+        (60, 9, 5000, 14),
+    ],
 )
 def test_the_sampling_period(seconds, steps, samples, period_ms):
     assert recording_period_s(seconds, steps, samples) * 1000 == pytest.approx(period_ms)

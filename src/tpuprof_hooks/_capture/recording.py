@@ -254,7 +254,8 @@ class Recording:
         asked_s, longest_s = self.plan.request.duration_ms / 1000, self._options.max_duration_secs
         left_s = self._observer.start + (asked_s or longest_s) - monotonic()
         is_compiling = self._probes.sampler.latest_place.activity == "compile"
-        self.budget.update(self._gauge.used_bytes(self.budget.left_bytes), is_compiling)
+        if monotonic() - self._observer.start >= self.budget.next_check_s:
+            self.budget.update(self._gauge.used_bytes(self.budget.left_bytes), is_compiling)
         if left_s <= 0 and asked_s:
             self.end()
         elif left_s <= 0:

@@ -69,9 +69,8 @@ class BackgroundProbe:
         working = [
             each for each in places if (each.source or each.loader) and not each.waits_for_thread
         ]
-        with contextlib.suppress(OSError):  # The training thread has ended.
-            if any(each.source and not each.in_worker for each in working) and self._is_gil_taken():
-                working = [replace(each, holds_gil=not each.in_worker) for each in working]
+        if any(each.source and not each.in_worker for each in working) and self._is_gil_taken():
+            working = [replace(each, holds_gil=not each.in_worker) for each in working]
         self.samples += [(began, each) for each in working or [NOBODY]]
         is_held_up = place.activity == "input" or _is_transfer(place)
         period_s = _WAITING_PERIOD_S if is_held_up else _PERIOD_S
@@ -80,11 +79,11 @@ class BackgroundProbe:
 
     def _is_gil_taken(self) -> bool:
         """Let go of it, and see whether a thread other than the training one keeps it."""
-        if (clock := self._stacks.thread.cpu_clock) is None:
+        if not (training := self._stacks.thread).cpu_ns():
             return False
 
         def read() -> tuple[float, float, float]:
-            return monotonic(), time.process_time(), time.clock_gettime(clock)
+            return monotonic(), time.process_time(), training.cpu_ns() / 1e9
 
         before = read()
         time.sleep(0)

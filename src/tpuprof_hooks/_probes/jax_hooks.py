@@ -1,6 +1,5 @@
 """Shares JAX's one hook after each jitted call among our probes and jax_debug_nans."""
 
-import importlib
 import sys
 import threading
 from collections.abc import Callable
@@ -55,7 +54,7 @@ class _Hooks:
         """
         if isinstance(state := _state(), _OlderState):
             return state.get_local() is None
-        unset, own = importlib.import_module("jaxlib._jax").config.unset, state.get_local()
+        unset, own = sys.modules["jaxlib._jax"].config.unset, state.get_local()
         if own is None and not self._earlier and state.get_global() in (None, self):
             state.set_local(own := unset)
         return own is unset

@@ -1,7 +1,5 @@
 """Tells a long step that is doing work from one that hangs."""
 
-import contextlib
-import time
 import weakref
 from typing import Any
 
@@ -19,7 +17,7 @@ class Liveness:
 
     def __init__(self, thread: TrainingThread, now: float) -> None:
         self._thread = thread
-        self._checked, self._cpu_s = now, self._read_cpu_s()
+        self._checked, self._cpu_s = now, self._thread.cpu_ns() / 1e9
         self._place: Place | None = None
         self._awaited: list[weakref.ref[Any]] = []
 
@@ -29,7 +27,7 @@ class Liveness:
         moved = before != place and bool({before.activity, place.activity} - {"user", "input"})
         if now - self._checked < _CHECK_S:
             return moved
-        cpu_s = self._read_cpu_s()
+        cpu_s = self._thread.cpu_ns() / 1e9
         # A thread that is stuck in one of TensorFlow's calls does not run at all.
         least_s = 0 if place.activity == "framework" else _BUSY_SHARE * (now - self._checked)
         ran, self._checked, self._cpu_s = cpu_s - self._cpu_s > least_s, now, cpu_s
@@ -37,9 +35,3 @@ class Liveness:
         own, others = jax_framework.pending_arrays(self._thread.root)
         self._awaited = list(map(weakref.ref, own + others if place.waits_for_thread else own))
         return moved or ran or finished
-
-    def _read_cpu_s(self) -> float:
-        with contextlib.suppress(OSError):  # The thread has ended.
-            if self._thread.cpu_clock is not None:
-                return time.clock_gettime(self._thread.cpu_clock)
-        return 0.0

@@ -6,6 +6,7 @@ nothing has used them in between. Where that cannot be shown, the argument count
 
 import functools
 import inspect
+import math
 import sys
 import threading
 import weakref
@@ -18,9 +19,10 @@ from typing import Any, NamedTuple
 from tpuprof_hooks._model.observations import LEAST_DONATION_BYTES, Released
 from tpuprof_hooks._probes import variables
 from tpuprof_hooks._probes.jax_hooks import HOOKS
-from tpuprof_hooks._probes.stacks import StackReader, frames, module_of
+from tpuprof_hooks._probes.stacks import StackReader, module_of, source_at_offset
 from tpuprof_hooks._util.signals import suppress_failure
 from tpuprof_hooks._util.threads import is_our_thread
+from tpuprof_hooks.summary import Source
 
 # Following calls may take this long, and this share of the recording's time on top.
 _FREE_S, _SHARE = 0.02, 0.005
@@ -28,14 +30,16 @@ _MOST_FOLLOWED = 64
 
 
 class _Position(NamedTuple):
-    """Where one of the user's frames is. Keeping the frame would keep its variables alive."""
+    """Where a frame is. Keeping the frame would keep its variables alive."""
 
     frame_id: int
     code: CodeType
     offset: int
+    module: str
 
 
-_Stack = tuple[_Position, ...]
+# From the innermost frame outwards. It is taken within a step, so it is only plain tuples.
+_Stack = tuple[tuple[int, CodeType, int, str], ...]
 
 
 @dataclass(eq=False)
@@ -58,7 +62,7 @@ class ReleaseProbe:
         self._followed: list[_Followed] = []
         # The calls that we no longer follow, and whether their arrays were still alive.
         self._settled: list[tuple[_Followed, bool]] = []
-        self._arguments: dict[object, Released] = {}
+        self._arguments: dict[object, tuple[Released, bool]] = {}
         # The calls that had nothing to follow, by their function and the type of their result.
         self._plain: set[tuple[int, int]] = set()
         self._spent_s, self._began = 0.0, monotonic()
@@ -69,12 +73,14 @@ class ReleaseProbe:
     def released(self) -> tuple[Released, ...]:
         """It reads the callers' bytecode, which would take too long within a step."""
         dropped, kept, dropped_from = {}, set(), functools.cache(_dropped_from)
+        users = functools.cache(self._user_frames)
         with self._reading:
             for each, was_alive in self._settled.copy():
-                argument = each.argument
+                called_at, freed_at = users(each.stack), users(each.freed_at)
+                argument = replace(each.argument, source=_source(called_at))
                 # All of the job's lines share the framework's own operations.
                 key = argument if each.is_eager else replace(argument, source=None)
-                variable = None if was_alive else dropped_from(each.stack, each.freed_at)
+                variable = None if was_alive else dropped_from(called_at, freed_at)
                 if variable is not None:
                     name = (variable or "an array") if each.is_eager else None
                     dropped[key] = replace(argument, variable=name)
@@ -117,48 +123,36 @@ class ReleaseProbe:
 
     def _follow(self, function: Any, args: Any, kwargs: Any, result: Any) -> Iterator[_Followed]:
         made = {_type(each) for each in self._leaves(result) if isinstance(each, self._array)}
-        # Above this generator are our hook and the one that is shared.
-        caller = sys._getframe(3)
-        home = getattr(inspect.unwrap(function), "__globals__", {}).get("__name__", "")
         for position, value in (*enumerate(args), *kwargs.items()):
             arrays = [
                 each
                 for each in self._leaves(value)
                 if isinstance(each, self._array) and _type(each) in made and not each.is_deleted()
             ]
-            sizes = [each.nbytes for each in arrays]
+            sizes = [_bytes(_type(each)) for each in arrays]
             if sum(sizes) < LEAST_DONATION_BYTES:
                 continue
-            stack, name = self._stack(caller), _name_of(function)
-            key = id(function), name, position, stack[-1][1:] if stack else None
-            argument = self._arguments.get(key) or Released(
-                name,
-                position if isinstance(position, str) else _argument_name(function, position),
-                position if isinstance(position, int) else None,
-                self._stacks.user_source(caller),
-            )
-            self._arguments[key] = argument
+            if (key := (id(function), _name_of(function), position)) not in self._arguments:
+                self._arguments[key] = _described(function, position)
             references = {id(each): weakref.ref(each) for each in arrays}
-            new = _Followed(argument, home.startswith("jax."), stack, references)
+            # Above this generator are our hook and the one that is shared.
+            new = _Followed(*self._arguments[key], _stack(sys._getframe(3)), references)
             # A strong reference from the callback would be a cycle.
             on_free = functools.partial(self._on_free, weakref.ref(new))
             new.watch = weakref.ref(arrays[sizes.index(max(sizes))], on_free)
             yield new
 
-    def _stack(self, frame: FrameType) -> _Stack:
-        """From the outermost frame inwards."""
-        return tuple(
-            _Position(id(each), each.f_code, each.f_lasti)
-            for each in reversed(frames(frame))
-            if self._stacks.is_user(each.f_code.co_filename, module_of(each))
-        )
+    def _user_frames(self, stack: _Stack) -> tuple[_Position, ...]:
+        """From the outermost inwards."""
+        positions = map(_Position._make, reversed(stack))
+        return tuple(p for p in positions if self._stacks.is_user(p.code.co_filename, p.module))
 
     def _on_free(self, reference: "weakref.ref[_Followed]", _: object) -> None:
         with suppress_failure():
             if followed := reference():
                 followed.was_held_by_us = is_our_thread()
                 if threading.get_ident() == self._stacks.thread.ident:
-                    followed.freed_at = self._stack(sys._getframe())
+                    followed.freed_at = _stack(sys._getframe())
 
     def _settle(self, in_use: set[int] | None) -> None:
         """`in_use` has the ids of the arrays that a later call took. With None, all are decided."""
@@ -173,8 +167,33 @@ class ReleaseProbe:
         self._followed = waiting
 
 
-def _type(array: Any) -> object:
+def _stack(frame: FrameType | None) -> _Stack:
+    """Only for this thread's own frames."""
+    found = []
+    while frame:
+        found.append((id(frame), frame.f_code, frame.f_lasti, module_of(frame)))
+        frame = frame.f_back
+    return tuple(found)
+
+
+def _source(users: tuple[_Position, ...]) -> Source | None:
+    return source_at_offset(users[-1].code, users[-1].offset) if users else None
+
+
+def _type(array: Any) -> tuple[tuple[int, ...], Any]:
     return array.aval.shape, array.aval.dtype
+
+
+def _bytes(kind: tuple[tuple[int, ...], Any]) -> int:
+    return int(math.prod(kind[0]) * kind[1].itemsize)
+
+
+def _described(function: Any, position: int | str) -> tuple[Released, bool]:
+    """An argument, and whether its function is one of JAX's own operations."""
+    home = getattr(inspect.unwrap(function), "__globals__", {}).get("__name__", "")
+    name = position if isinstance(position, str) else _argument_name(function, position)
+    index = position if isinstance(position, int) else None
+    return Released(_name_of(function), name, index, None), home.startswith("jax.")
 
 
 def _name_of(function: Any) -> str:
@@ -189,7 +208,7 @@ def _argument_name(function: Any, position: int) -> str:
     return named[position] if position < len(named) else f"{rest}[{position - len(named)}]"
 
 
-def _dropped_from(called_at: _Stack, freed_at: _Stack) -> str | None:
+def _dropped_from(called_at: tuple[_Position, ...], freed_at: tuple[_Position, ...]) -> str | None:
     """The variable that held an argument, or "" if unknown. None if it may have been used again."""
     for depth, (before, after) in enumerate(zip(called_at, freed_at, strict=False)):
         if before[:2] != after[:2] or after.offset < before.offset:
@@ -201,7 +220,7 @@ def _dropped_from(called_at: _Stack, freed_at: _Stack) -> str | None:
         held = frozenset([variable]) if variable else variables.given_to(code, before.offset)
         is_used = variables.is_read_again(code, held, before.offset, after.offset) or any(
             variables.is_read_again(inner, variables.given_to(inner, offset), offset, None)
-            for _, inner, offset in called_at[depth + 1 :]
+            for _, inner, offset, _ in called_at[depth + 1 :]
         )
         is_kept = depth + 1 < len(freed_at) or (
             variable

@@ -29,13 +29,16 @@ _OVERDUE_S, _OVERDUE_STEPS, _GAP_S = 0.03, 1.5, 60.0
 _SHORTEST_S, _LONGEST_S = 0.002, 0.01
 # It grows by _SHORTEST_S with each so many samples, which bounds a long capture's size.
 _SAMPLES_PER_PERIOD = 2500
-_QUICK_STEP_S = 0.004
+_QUICK_STEP_S, _TICK_NS = 0.004, 100_000
+# A long step has to lose 2 ms for a finding, which this period samples in every other step.
+_LONG_STEPS_PERIOD_S, _SAMPLES_PER_STEP = 0.004, 3
 
 
 def recording_period_s(seconds: float, steps: int, samples: int) -> float:
     """Quick steps feel each sample most, and are soon enough to show what every step does."""
     quick = steps > max(QUEUE_DEPTH + 8, seconds / _QUICK_STEP_S)
-    period = _LONGEST_S if quick else min(max(seconds / 100, _SHORTEST_S), _LONGEST_S)
+    enough = min(seconds / (max(steps, 0) + 1) / _SAMPLES_PER_STEP, _LONG_STEPS_PERIOD_S)
+    period = _LONGEST_S if quick else min(max(seconds / 100, enough, _SHORTEST_S), _LONGEST_S)
     return period + _SHORTEST_S * (samples // _SAMPLES_PER_PERIOD)
 
 
@@ -57,7 +60,7 @@ class Sampler:
         self._looked = monotonic()
         # For a recording: when and at which step it began, and how many samples it has.
         self._recording: tuple[float, int] | None = None
-        self._count = 0
+        self._count = self._cpu_ns = 0
         self._overdue: tuple[Step, Liveness, dict[Place, str]] | None = None
         # Our own generator: drawing from the global one would change the job's results.
         self._random = random.Random(0)
@@ -97,7 +100,9 @@ class Sampler:
             overdue = self._steps.previous
         if (pause := self._steps.open_pause()) and pause.name:
             overdue = None
-        if recording or overdue or stands_for_s:
+        if recording and not (self._has_run() or overdue or stands_for_s):
+            self._add(Sample(before, now, self.latest_place))
+        elif recording or overdue or stands_for_s:
             self._sample(before, overdue, stands_for_s)
         due_s = max(self._cadence.due - monotonic(), 0.0)
         self._switch.set_for_look(is_near := due_s < 2 * LEAD_S)
@@ -111,6 +116,12 @@ class Sampler:
         # Jittered, so that the samples do not fall into step with the loop.
         jitter = 0.5 + self._random.random()
         return jitter * recording_period_s(now - recording[0], steps, self._count)
+
+    def _has_run(self) -> bool:
+        """A thread that has not run since the last look is still there, which saves the look."""
+        before, self._cpu_ns = self._cpu_ns, self._stacks.thread.cpu_ns()
+        # Some sandboxes count it in whole ticks, which would hide a short run.
+        return self._cpu_ns != before or self._cpu_ns % _TICK_NS == 0
 
     def _sample(self, before: float, overdue: Step | None, stands_for_s: float) -> None:
         now = monotonic()

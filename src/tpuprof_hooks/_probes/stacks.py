@@ -112,6 +112,13 @@ class TrainingThread(NamedTuple):
     root: CodeType | None = None
     cpu_clock: int | None = None
 
+    def cpu_ns(self) -> int:
+        """How long it has run. It is 0 where that is unknown, and once the thread has ended."""
+        try:
+            return 0 if self.cpu_clock is None else time.clock_gettime_ns(self.cpu_clock)
+        except OSError:
+            return 0
+
 
 class StackReader:
     """Knows the user's code from libraries, and the training loop from what it calls."""
@@ -144,7 +151,7 @@ class StackReader:
         """The same for a stored stack, which has each frame's code and offset."""
         for code, offset in zip(codes, offsets, strict=True):
             if self.is_user(code.co_filename, ""):
-                return _source(code, _line_at(code, offset))
+                return source_at_offset(code, offset)
         return None
 
     def reader_source(self, frame: FrameType) -> Source | None:
@@ -200,7 +207,7 @@ class StackReader:
         """The thread runs on meanwhile, so its `offset` is that of the first look."""
         code, is_user = frame.f_code, self._is_user(frame)
         called = _called(frame, bytecode.doing(code, offset)) if is_user else None
-        source, in_loop = _source(code, _line_at(code, offset)), code in self._around
+        source, in_loop = source_at_offset(code, offset), code in self._around
         return Frame(module_of(frame), code.co_qualname, source, is_user, in_loop, called)
 
     def _is_user(self, frame: FrameType) -> bool:
@@ -214,8 +221,9 @@ class StackReader:
         return package not in FRAMEWORKS and (own or not (installed or is_generated))
 
 
-def _line_at(code: CodeType, offset: int) -> int | None:
-    return next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+def source_at_offset(code: CodeType, offset: int) -> Source:
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return _source(code, next(lines, None))
 
 
 def _called(frame: FrameType, names: tuple[str, ...]) -> str | None:
