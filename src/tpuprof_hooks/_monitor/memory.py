@@ -21,6 +21,8 @@ from tpuprof_hooks.summary import Finding
 
 # The time between two looks is this share of the run's age, within these limits.
 _AGE_SHARE, _SHORTEST_S, _LONGEST_S = 1 / 16, 0.05, 30.0
+# It is at least this long after a look that found the memory as it was.
+_CALM_S, _DRIFT_BYTES = 0.4, 1e5
 _RECORDING_S = 0.5
 # After growth by this many bytes it is a quarter of that, to tell a late leak before the run ends.
 _GROWN_BYTES = 4e6
@@ -93,6 +95,7 @@ class MemoryWatch:
     def _tick(self) -> float:
         now, steps = monotonic(), self._probes.steps
         number, last, before = steps.number, self._number, self._host.amount - self._ours.amount
+        shortest_s = _SHORTEST_S
         if last is None:
             self._began, self._number = now, number
         elif number is not None and number != last and self._may_look(now):
@@ -100,11 +103,17 @@ class MemoryWatch:
             self._steps += number - last if number > last else number + 1
             self._number = number
             self._look(now)
+            shortest_s = _CALM_S if self._is_level() else _SHORTEST_S
             if now - self._judged >= min(_JUDGE_EVERY_S, (now - self._began) / 4):
                 self._judge()
         has_grown = self._host.amount - self._ours.amount - before >= _GROWN_BYTES
         share = _AGE_SHARE / 4 if has_grown else _AGE_SHARE
-        return min(max((now - self._began) * share, _SHORTEST_S), _LONGEST_S)
+        return min(max((now - self._began) * share, shortest_s), _LONGEST_S)
+
+    def _is_level(self) -> bool:
+        leaks = self._leaks
+        is_flat = max(leaks.host.last_rise(), leaks.device.last_rise()) < _DRIFT_BYTES
+        return is_flat and len(leaks.count.entries) > 1 and leaks.count.last_rise() <= 0
 
     def _may_look(self, now: float) -> bool:
         """A short recording is left undisturbed."""
