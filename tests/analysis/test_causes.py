@@ -64,6 +64,43 @@ def test_a_copy_on_the_runtime_s_threads_is_charged_to_the_call():
     assert (lost_ms([finding]), finding.source) == ({"transfer_bound": 200}, SAVER)
 
 
+def test_a_hidden_copy_costs_its_share_of_the_cores_where_none_is_spare():
+    job = ScriptedJob()
+    for _ in job.steps(10):
+        job.call(10, host_ms=0.0001)
+        job.host.add("pool", "H2D Dispatch", job.now + 1, 8)
+        job.let_the_device_finish()
+    (finding,) = job.findings(cores=2, process_cpu_s=0.2)
+    assert lost_ms([finding]) == {"transfer_bound": 40}
+    assert finding.details["crowding_s"] == pytest.approx(0.04)
+    assert "100% of that is ops slowed by sharing the cores" in finding.message
+    assert job.findings(cores=4, process_cpu_s=0.15) == job.findings() == []
+
+
+@pytest.mark.parametrize("kind", ["input_bound", "host_stall"])
+@pytest.mark.parametrize(("training_cpu_s", "crowding_ms"), [(0.3, 45), (0.01, 0)])
+def test_only_host_work_that_computes_slows_the_ops(kind, training_cpu_s, crowding_ms):
+    job = ScriptedJob()
+    for _ in job.steps(10):
+        (job.load if kind == "input_bound" else job.work)(30)
+        job.call(10, host_ms=0.0001)
+    (finding,) = job.findings(
+        cores=2, process_cpu_s=training_cpu_s + 0.15, training_cpu_s=training_cpu_s
+    )
+    assert lost_ms([finding]) == {kind: 200 + crowding_ms}
+
+
+@pytest.mark.parametrize(("waits", "is_named"), [(5, True), (1, False)])
+def test_a_loader_whose_buffer_runs_dry_in_the_window_is_named(waits, is_named):
+    job = ScriptedJob(first_step=0)
+    for number in job.steps(12):
+        if number >= 12 - waits:
+            job.load(4)
+        job.call(10, host_ms=0.0001)
+        job.let_the_device_finish()
+    assert lost_ms(job.findings()) == ({"input_bound": 4 * waits} if is_named else {})
+
+
 def test_the_garbage_of_a_conversion_is_part_of_it():
     converting = Place("framework", SAVER, "jax.numpy.array", idiom="jax.array")
 

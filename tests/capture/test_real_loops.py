@@ -7,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -56,6 +57,15 @@ def test_step_times_are_the_work_s_and_not_the_dispatch_s():
         parts = (step.device_s, step.collective_s, step.input_wait_s, step.compile_s, step.paused_s)
         assert sum(parts) + step.host_s == pytest.approx(step.duration_s)
     assert summary.devices[0].flop_utilization is None
+
+
+def test_the_two_programs_of_a_gradient_outside_jit_are_one_inferred_step():
+    gradient = jax.value_and_grad(jax.jit(lambda weights: jnp.tanh(weights @ weights).sum()))
+    gradient(weights := jnp.ones((300, 300)))
+    with tpuprof_hooks.capture() as profiler:
+        for _ in range(6):
+            gradient(weights)
+    assert len(profiler.captures[0].summary.steps) == 6
 
 
 def test_a_block_is_one_capture_even_when_nobody_keeps_the_results():

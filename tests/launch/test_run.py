@@ -12,6 +12,7 @@ import pytest
 from tpuprof_hooks._options.options import Options
 from tpuprof_hooks.cli import main
 
+from support.cluster import two_hosts
 from support.processes import python, script, tpuprof
 
 
@@ -198,3 +199,21 @@ def test_a_tensorflow_loop_on_a_thread_and_then_a_keras_fit():
     assert "each call of descend (job.py:11) is a step" in done.stderr
     assert captured() == [list(range(10, 20))] * 2
     assert reported() == [(0, 21, 22), (0, 23, 24)]
+
+
+def test_the_processes_of_a_distributed_job_capture_the_same_steps_into_one_folder():
+    job = script("""
+        import jax, numpy as np
+        from support.cluster import join
+
+        join()
+        step = jax.pmap(lambda x: jax.lax.pmean(jax.numpy.tanh(x @ x), "hosts"), "hosts")
+        state = np.ones((jax.local_device_count(), 200, 200), "f")
+        for _ in range(30):
+            state = step(state)
+        state.block_until_ready()
+    """)
+    with two_hosts(Path.cwd(), "-m", "tpuprof_hooks", "run", job) as finish:
+        finish()
+    assert len(list(Path("logs/plugins/profile").iterdir())) == 1
+    assert (captured(), reported()) == ([list(range(10, 20))] * 2, [(0, 29, 30)] * 2)

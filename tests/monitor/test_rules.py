@@ -226,7 +226,7 @@ class Result:
 )
 def test_signs_of_work(monkeypatch, place, cpu_s, finishes, is_working):
     result, readings = Result(), iter([0, 0, cpu_s])
-    monkeypatch.setattr(liveness.Liveness, "_read_cpu_s", lambda _: next(readings))
+    monkeypatch.setattr(TrainingThread, "cpu_ns", lambda _: next(readings) * 1e9)
     monkeypatch.setattr(liveness.jax_framework, "pending_arrays", lambda _: ([result], []))
     follower = liveness.Liveness(TrainingThread(), 0)
     assert not follower.is_working(SAVING, 1)

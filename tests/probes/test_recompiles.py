@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 from tpuprof_hooks._model.events import EventLog
-from tpuprof_hooks._probes.compiles import PAYLOADS, CompileProbe
+from tpuprof_hooks._probes.call_sizes import CallSizeProbe
+from tpuprof_hooks._probes.compiles import CompileProbe
+from tpuprof_hooks._probes.jax_hooks import HOOKS
 from tpuprof_hooks._probes.stacks import StackReader
 
 X = np.ones(3, "f")
@@ -141,11 +143,27 @@ def test_a_bare_scan_is_new_each_time_and_an_eager_op_has_a_shape():
     assert [reason and reason[0] for reason in reasons] == [None, "new_function", None, "shape"]
 
 
-def test_what_a_call_takes_from_the_host_is_noted():
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="pmap is not built on jit")
+def test_a_pmap_s_recompile_has_the_user_s_own_names():
+    def train(weights, rate, batch, *, mask):
+        return weights + rate * batch["x"].sum() * mask.sum()
+
+    step, one = jax.pmap(train, static_broadcasted_argnums=1), np.ones((1, 1), "f")
+    with listening() as reasons:
+        for x, mask in ((1, 1), (2, 1), (2, 3)):
+            step(one, 2, {"a": one, "x": np.ones((1, x), "f")}, mask=np.ones((1, mask), "f"))
+    assert [reason[1] for reason in reasons if reason] == ["batch['x']", "mask"]
+
+
+def test_what_a_call_takes_from_the_host_is_noted_though_it_was_compiled_before():
+    @jax.jit
     def feed(weights, batch):
         return weights + batch["x"].sum()
 
-    weights = jnp.ones(1000)
-    with listening():
-        jax.jit(feed)(weights, {"x": np.ones((10, 5)), "y": np.ones(8, "b")})
-    assert astuple(PAYLOADS["feed"])[:3] == (3, 208, "float64 to float32")
+    arguments = jnp.ones(1000), {"x": np.ones((10, 5)), "y": np.ones(8, "b")}
+    feed(*arguments)
+    probe = CallSizeProbe(StackReader(None))
+    HOOKS.reach_this_thread()
+    feed(*arguments)
+    probe.stop()
+    assert astuple(probe.payloads["feed"])[:3] == (3, 208, "float64 to float32")

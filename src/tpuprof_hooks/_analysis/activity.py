@@ -37,10 +37,6 @@ class Timed:
     is_first: bool = False
 
 
-def covered(events: list[Timed]) -> Intervals:
-    return Intervals.of([event.start for event in events], [event.end for event in events])
-
-
 class HostActivity:
     """The sets `paused`, `gc`, `compile`, `input`, `sync`, `user` and `dispatch` are disjoint.
 
@@ -67,7 +63,7 @@ class HostActivity:
         collections = (c for c in timed("gc") if c.repeated or not self._is_converting(c))
         self.collections = [replace(c, source=self.collector([c])) for c in collections]
         self.compiles = timed("compile")
-        waits = covered(timed("input"))
+        waits = Intervals.covering(timed("input"))
         if profile.framework != "jax":
             self.compiles = self._with_native_times(profile, self.compiles)
             waits |= trace.input_waits()
@@ -78,9 +74,9 @@ class HostActivity:
             claimed, rest = rest & wanted, rest - wanted
             return claimed
 
-        self.paused = claim(covered(self.pauses))
-        self.compile = claim(covered(self.compiles))
-        self.gc = claim(covered(self.collections))
+        self.paused = claim(Intervals.covering(self.pauses))
+        self.compile = claim(Intervals.covering(self.compiles))
+        self.gc = claim(Intervals.covering(self.collections))
         self.input = self.timed_input = claim(waits)
         syncs = claim(trace.syncs())
         self.dispatch = claim(Intervals.of(trace.calls.start, trace.calls.end))

@@ -13,7 +13,7 @@ from tpuprof_hooks._analysis.compiled.names import pass_in_name, tensorflow_pass
 from tpuprof_hooks._analysis.compiled.passes import is_update
 from tpuprof_hooks._analysis.compute import Executions
 from tpuprof_hooks._analysis.profile import Profile
-from tpuprof_hooks._analysis.totals import OpTotal, op_totals
+from tpuprof_hooks._analysis.totals import OpTotal, op_totals, sum_if_known
 from tpuprof_hooks._analysis.work import OpInfo
 from tpuprof_hooks.summary import Part, Pass, Source
 
@@ -108,8 +108,7 @@ def part(name: str, ops: Sequence[OpTotal]) -> Part:
         sources[place_of(op.info)] += op.self_time_s
         if op.pass_:
             passes[op.pass_] += op.self_time_s
-    flops = [op.flops for op in ops]
-    total = None if None in flops else sum(filter(None, flops), 0.0)
+    total = sum_if_known([op.flops for op in ops])
     source = max(filter(None, sources), key=sources.__getitem__, default=None)
     return Part(name, seconds(ops), dict(passes), total, source)
 

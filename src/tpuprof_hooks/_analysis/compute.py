@@ -127,7 +127,7 @@ def _in_training(timeline: Timeline, work: DeviceWork) -> Executions:
     ops, rows = timeline.profile.ops, timeline.span.contains(work.start)
     done = Executions(ops, work, rows)
     pauses = timeline.host.pauses
-    paused = Intervals.of([p.start for p in pauses], [p.end for p in pauses]).contains(work.start)
+    paused = Intervals.covering(pauses).contains(work.start)
     if not any(costs.trains for costs in done.runs):
         return Executions(ops, work, rows & ~paused) if len(pauses) else done
     # Queued work goes on across the edges of a pause, so each program counts as a whole.

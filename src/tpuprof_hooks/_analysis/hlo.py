@@ -109,6 +109,14 @@ class Program:
         self._main_ops: dict[tuple[int, int], _MainOp | None] = {}
         self._metadata: dict[str, OpMetadata] = {}
 
+    @classmethod
+    def of_executable(cls, name: str, module: bytes, assignment: bytes = b"") -> "Program":
+        """From a running job's HloModuleProto and BufferAssignmentProto."""
+        program = cls(name, b"")
+        program.module = HloModuleProto.FromString(module)
+        program.assignment = BufferAssignmentProto.FromString(assignment)
+        return program
+
     @functools.cached_property
     def _proto(self) -> HloProto:
         try:

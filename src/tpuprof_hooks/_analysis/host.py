@@ -11,6 +11,7 @@ from tpuprof_hooks._analysis.arrays import values_of
 from tpuprof_hooks._analysis.intervals import Intervals, Ints, Mask, groups, joined, outermost
 from tpuprof_hooks._analysis.xspace import Events, Plane
 from tpuprof_hooks._model.observations import FENCE_NAME, VOID_STAT
+from tpuprof_hooks._model.programs import program_key
 
 STATS = (
     *("step_num", VOID_STAT, "tf_function_call", "id"),
@@ -29,12 +30,6 @@ _COPY_TO_DEVICE = re.compile(r"(Batched)?DevicePut\w*|batched_copy_array_to_devi
 _RUNTIME_COPY = "H2D Dispatch"
 _IGNORED = re.compile(rf"end: |ThreadpoolListener::|PjitFunction\((jit\()?{FENCE_NAME}")
 _ALLOCATOR = re.compile(r"GPU_(\d{1,4})_.*")
-
-
-def program_key(name: str) -> str:
-    """A key that a function's name and its program's name share: "step" and "jit_step"."""
-    bare = re.sub(r"^(?:(?:p?jit|pmap)[_(])+", "", name)
-    return re.sub(r"[^A-Za-z0-9]+", "_", bare).strip("_")
 
 
 class Calls(NamedTuple):

@@ -1,8 +1,8 @@
 """Sets of time, and arithmetic on them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,6 +14,14 @@ from tpuprof_hooks._analysis.arrays import chosen_rows, in_order, indexes_in, is
 Floats = NDArray[np.float64]
 
 PS_PER_S = 1e12
+
+
+class Span(Protocol):
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +38,10 @@ class Intervals:
         real = chosen_rows(ends > starts)
         starts, ends = starts[real], ends[real]
         return Intervals._merged(in_order(starts), in_order(ends))
+
+    @staticmethod
+    def covering(events: Sequence[Span]) -> "Intervals":
+        return Intervals.of([event.start for event in events], [event.end for event in events])
 
     @staticmethod
     def union(sets: Iterable["Intervals"]) -> "Intervals":

@@ -16,20 +16,12 @@ from tpuprof_hooks._analysis.memory_errors import Refusal
 from tpuprof_hooks._analysis.savings import Culprit, Scene, place, savings
 from tpuprof_hooks._util import units
 from tpuprof_hooks._util.records import to_plain
-from tpuprof_hooks._wire.hlo_pb2 import BufferAssignmentProto, HloModuleProto
 from tpuprof_hooks.summary import Buffer, Finding, Source
 
 _MOST_BUFFERS, _MOST_LINES = 5, 3
 # What is listed has this share of the largest, and a second change this share of the first.
 _LISTED, _SECOND = 0.01, 0.2
 _ROUNDING = 0.01
-
-
-def read_program(name: str, module: bytes, assignment: bytes) -> Program:
-    program = Program(name, b"")
-    program.module = HloModuleProto.FromString(module)
-    program.assignment = BufferAssignmentProto.FromString(assignment)
-    return program
 
 
 def buffers_if_refused(

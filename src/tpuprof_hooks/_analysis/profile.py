@@ -13,6 +13,7 @@ from tpuprof_hooks._analysis.work import DeviceWork, OpInfo, Ops, OpTable, StepL
 from tpuprof_hooks._analysis.xspace import Events, Progress, Space
 from tpuprof_hooks._model import observation_plane
 from tpuprof_hooks._model.observations import FENCE_NAME, Observations
+from tpuprof_hooks._model.programs import program_key
 from tpuprof_hooks.errors import CaptureError
 
 # The repeats are bounded, or a long name would take quadratic time.
@@ -127,14 +128,14 @@ def _end_of_gpu_trace(
         lambda name: (name in kernels and not gpu.COPY.match(name)) or _LAUNCH.search(name)
     )
     op_ps = np.sum([np.bincount(work.op, work.self_ps, len(ops)) for work in gpus], axis=0)
-    main = host.program_key(ops[int(op_ps.argmax())].program or "")
+    main = program_key(ops[int(op_ps.argmax())].program or "")
     # Launches have a limit of their own. Past it, only the main function's calls go on.
     calls = trace.calls
-    of_main = np.flatnonzero([host.program_key(name) == main for name in calls.functions])
+    of_main = np.flatnonzero([program_key(name) == main for name in calls.functions])
     times = joined(
         (events.start[launches[events.name]], calls.start[np.isin(calls.function, of_main)])
     )
-    times = times[~_compiling(trace.compiles).contains(times)]
+    times = times[~Intervals.covering(trace.compiles).contains(times)]
     late = times[times > last]
     longest = max(int(work.self_ps.max()) for work in gpus)
     return last if len(late) and np.ptp(late) > longest + _LAUNCH_DELAY_PS else None
@@ -144,7 +145,7 @@ def _job_work(
     devices: list[DeviceWork], ops: list[OpInfo], compiles: list[host.Compile]
 ) -> list[DeviceWork]:
     """Without our fence's op, and without the kernels that a GPU's compiler tries out."""
-    compiling = _compiling(compiles)
+    compiling = Intervals.covering(compiles)
     stray = np.array([op.program_id is None for op in ops], bool)
     fence = np.array([op.program == f"jit_{FENCE_NAME}" for op in ops], bool)
 
@@ -154,10 +155,6 @@ def _job_work(
     may_be = fence.any() or (stray.any() and len(compiling))
     kept = (work.where(~is_other(work)) if may_be else work for work in devices)
     return [work for work in kept if len(work.op)]
-
-
-def _compiling(compiles: list[host.Compile]) -> Intervals:
-    return Intervals.of([c.start for c in compiles], [c.end for c in compiles])
 
 
 def _ps(unix_ns: int, origin_ns: int) -> int:

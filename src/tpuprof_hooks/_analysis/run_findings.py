@@ -83,6 +83,8 @@ def _other_work(entry: Entry) -> Finding:
     if not entry.is_regular and place and _libraries.meaning(place.idiom) == "overhead":
         advice = ""  # Those frames are around the call's real work too.
     general = "Do it less often, or in the background."
+    if entry.is_regular:
+        general = "Make it cheaper, or do it in the background. If it loads data, prefetch."
     if place and place.activity in ("sync", "framework"):
         general = "Do it less often, or on less data."
     return _finding("host_stall", entry, advice or general)

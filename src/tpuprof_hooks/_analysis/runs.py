@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpuprof_hooks._analysis.columns import ABSENT
-from tpuprof_hooks._analysis.host import program_key
 from tpuprof_hooks._analysis.intervals import Ints, groups, joined
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._analysis.work import DeviceWork, Runs
+from tpuprof_hooks._model.programs import program_key
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,8 @@ class Dispatches:
     call_start: Ints
     call_end: Ints
     device: str = ""
+    # How many different functions of this name take turns, such as the two passes of an eager grad.
+    turns: int = 1
 
     @property
     def earlier(self) -> int:
@@ -49,8 +51,10 @@ def read_dispatches(profile: Profile, since: int, complete: bool) -> list[Dispat
     found = []
     for device in profile.devices:
         parts: dict[str, list[Runs]] = {}
-        for name, runs in _runs(profile, device.within(since, profile.end), complete):
+        kinds: dict[str, list[Ints]] = {}
+        for name, kind, runs in _runs(profile, device.within(since, profile.end), complete):
             parts.setdefault(program_key(name), []).append(runs)
+            kinds.setdefault(program_key(name), []).append(np.full(len(runs.end), kind))
         for key, all_runs in parts.items():
             start, end = joined(r.start for r in all_runs), joined(r.end for r in all_runs)
             order = np.argsort(start, kind="stable")
@@ -58,13 +62,22 @@ def read_dispatches(profile: Profile, since: int, complete: bool) -> list[Dispat
             rows = np.sort(joined(rows_of.get(key, ())))
             if len(order):
                 runs = Runs(start[order], end[order])
-                found.append(Dispatches(key, runs, calls.start[rows], calls.end[rows], device.name))
+                turns = _turns(joined(kinds[key])[order])
+                found.append(
+                    Dispatches(key, runs, calls.start[rows], calls.end[rows], device.name, turns)
+                )
     return found
 
 
-def _runs(profile: Profile, device: DeviceWork, complete: bool) -> list[tuple[str, Runs]]:
+def _turns(kinds: Ints) -> int:
+    count = len(set(kinds.tolist()))
+    return count if (kinds[count:] == kinds[:-count]).all() else 1
+
+
+def _runs(profile: Profile, device: DeviceWork, complete: bool) -> list[tuple[str, int, Runs]]:
+    """Each program's name, its kind and its runs. One function's programs are of one kind."""
     if device.runs is not None:
-        return list(device.runs.items())
+        return [(name, 0, runs) for name, runs in device.runs.items()]
     programs: dict[tuple[str | None, str | None], int] = {}
     program_of = np.zeros(len(profile.ops), np.int64)
     for number in np.flatnonzero(np.bincount(device.op)).tolist():
@@ -90,7 +103,9 @@ def _runs(profile: Profile, device: DeviceWork, complete: bool) -> list[tuple[st
         op_counts = np.bincount(run)[order]
         if not complete and size > 1 and op_counts[-1] < 0.9 * op_counts[-2]:
             order = order[:-1]
-        found.append((name, Runs(start[order], end[order])))
+        main = profile.programs[key].main if key in profile.programs else None
+        kind = hash((len(main.parameters), len(main.results))) if main else 0
+        found.append((name, kind, Runs(start[order], end[order])))
     return found
 
 

@@ -161,8 +161,10 @@ def _inferred(profile: Profile, dispatches: list[Dispatches]) -> Steps | None:
     # The small programs that make a matmul's operands are no loop either.
     if main is None or main.total_ps < 0.1 * max(d.total_ps for d in repeated):
         return None
-    runs = main.runs
-    calls = main.call_start if len(main.call_start) == len(runs.end) else runs.start
+    calls = main.call_start if len(main.call_start) == len(main.runs.end) else main.runs.start
+    turns = main.turns if len(calls) >= _FEWEST_INFERRED * main.turns else 1
+    firsts = slice(0, len(calls) // turns * turns, turns)
+    runs, calls = Runs(main.runs.start[firsts], main.runs.end[turns - 1 :: turns]), calls[firsts]
     # The first step is given the usual lead-in, such as loading its batch, and no more: what
     # comes before that is set-up.
     lead = int(median_of(np.maximum(calls[1:] - runs.end[:-1], 0)))

@@ -87,14 +87,14 @@ def _merged(parts: list[OpTotal]) -> Op:
         category=shared({part.info.category for part in parts}),
         count=sum(part.runs for part in parts),
         self_time_s=sum(part.self_time_s for part in parts),
-        flops=(flops := _sum([part.flops for part in parts])),
+        flops=(flops := sum_if_known([part.flops for part in parts])),
         pass_=shared({part.pass_ for part in parts}),
-        memory_bytes=_sum([part.memory_bytes for part in parts]) if flops else None,
+        memory_bytes=sum_if_known([part.memory_bytes for part in parts]) if flops else None,
         collective_bytes=carried and carried * sum(part.executions for part in parts),
     )
 
 
-def _sum(figures: list[float | None]) -> float | None:
+def sum_if_known(figures: list[float | None]) -> float | None:
     return None if None in figures else sum(filter(None, figures), 0.0)
 
 

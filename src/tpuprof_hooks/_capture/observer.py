@@ -1,16 +1,18 @@
 """Gathers what we see on the host during one recording."""
 
 import contextlib
+import os
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from tpuprof_hooks._capture import slicing
 from tpuprof_hooks._model.events import MOST_EVENTS, Step
-from tpuprof_hooks._model.observations import Observations
+from tpuprof_hooks._model.observations import Observations, Payload
 from tpuprof_hooks._probes import frameworks, notebooks
 from tpuprof_hooks._probes.background import BackgroundProbe
-from tpuprof_hooks._probes.compiles import PAYLOADS
+from tpuprof_hooks._probes.call_sizes import CallSizeProbe
 from tpuprof_hooks._probes.framework import MOVED
 from tpuprof_hooks._probes.probes import Probes
 from tpuprof_hooks._probes.releases import ReleaseProbe
@@ -25,26 +27,34 @@ class Observer:
         self.close = self._events.close
         self.start = time.monotonic()
         self._zero_ns = time.time_ns() - time.monotonic_ns()
+        self._cpu_before = self._cpu_after = self._cpu_times()
         self._flags: list[str] = []
+        self._given: dict[str, Payload] = {}
         self._releases: ReleaseProbe | None = None
 
     @contextlib.contextmanager
     def sampling(self, console: Console, waits_inside_graphs: bool) -> Iterator[None]:
-        self._background = BackgroundProbe(self._probes, console, waits_inside_graphs)
-        try:
+        with contextlib.ExitStack() as probes:
+            self._background = BackgroundProbe(self._probes, console, waits_inside_graphs)
+            probes.callback(self._background.stop)
             with contextlib.suppress(*MOVED, KeyError):  # JAX may not be imported.
                 self._releases = ReleaseProbe(self._probes.stacks)
+                probes.callback(self._releases.stop)
+                probes.callback((sizes := CallSizeProbe(self._probes.stacks)).stop)
+                self._given = sizes.payloads
             with self._probes.sampler.recording():
                 yield
-        finally:
-            self._background.stop()
-            if self._releases:
-                self._releases.stop()
 
     def follow_calls(self) -> None:
         """When recording starts, at each step, and after a compile."""
         if self._releases:
             self._releases.catch_up()
+
+    def note_end(self) -> None:
+        self._cpu_after = self._cpu_times()
+
+    def _cpu_times(self) -> tuple[float, float]:
+        return time.process_time(), self._probes.stacks.thread.cpu_ns() / 1e9
 
     @property
     def is_full(self) -> bool:
@@ -74,10 +84,13 @@ class Observer:
             first_step=probes.steps.first_number,
             steps_problem=problem,
             background=slicing.samples_of(behind),
-            payloads=(*PAYLOADS.copy().values(), *background.payloads.copy().values()),
+            payloads=(*self._given.copy().values(), *background.payloads.copy().values()),
             released=self._releases.released() if self._releases else (),
             debugging_flags=(*self._flags, *probes.user_code.debugging_flags),
             worker_count=background.worker_count,
+            cores=len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
+            process_cpu_s=self._cpu_after[0] - self._cpu_before[0],
+            training_cpu_s=max(self._cpu_after[1] - self._cpu_before[1], 0) or None,
             step_call=background.step_call,
             cells=notebooks.cells(),
             hints=probes.user_code,

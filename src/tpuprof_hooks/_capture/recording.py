@@ -160,6 +160,7 @@ class Recording:
         with LOCK:
             if self.state is State.RECORDING:
                 self._end, self._problems = monotonic(), (problem,) if problem else ()
+                self._observer.note_end()
                 self._last_step_end = self.last_step.end if self.last_step else None
             elif self.state in (State.WAITING, State.STARTING):
                 self._error = NotCapturedError(f"it had not begun. {problem or ''}".strip())

@@ -190,6 +190,10 @@ class Observations:
     # Samples of the other threads, and of worker processes, that were at work.
     background: Samples = Samples()
     worker_count: int = 0
+    # The cores that the process may use, and the CPU time of it and of its training thread.
+    cores: int | None = None
+    process_cpu_s: float | None = None
+    training_cpu_s: float | None = None
     # The line that called a program which was still queued at the end.
     step_call: Source | None = None
     payloads: tuple[Payload, ...] = ()

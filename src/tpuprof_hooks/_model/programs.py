@@ -1,5 +1,6 @@
-"""What is known of a compiled program without a capture."""
+"""What is known of a compiled program, with a capture or without."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,3 +14,9 @@ class ProgramFacts:
     # The shapes of the arguments that it uses, before they are split over devices.
     argument_shapes: tuple[tuple[int, ...], ...] = ()
     output_ranks: tuple[int, ...] = ()
+
+
+def program_key(name: str) -> str:
+    """A key that a function's name and its program's name share: "step" and "jit_step"."""
+    bare = re.sub(r"^(?:(?:p?jit|pmap)[_(])+", "", name)
+    return re.sub(r"[^A-Za-z0-9]+", "_", bare).strip("_")

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from tpuprof_hooks._model.events import Compile, EventLog
-from tpuprof_hooks._model.observations import FENCE_NAME, Payload, Recompile
+from tpuprof_hooks._model.observations import FENCE_NAME, Recompile
 from tpuprof_hooks._probes import frameworks, jax_work
 from tpuprof_hooks._probes.framework import MOVED, Compiled
 from tpuprof_hooks._probes.signatures import Signature, nearest_change
@@ -20,10 +20,7 @@ from tpuprof_hooks._util.changes import Change, Kind
 from tpuprof_hooks._util.signals import suppress_failure
 from tpuprof_hooks.summary import Source
 
-_MOST_SITES, _MOST_PAYLOADS, _MOST_SIBLINGS = 10_000, 200, 4
-
-# What the compiled functions were last called with, by name.
-PAYLOADS: dict[str, Payload] = {}
+_MOST_SITES, _MOST_SIBLINGS = 10_000, 4
 
 
 class _Site(NamedTuple):
@@ -70,13 +67,6 @@ class CompileProbe:
                 start = compiled.start or now
                 ops = jax_work.ops_being_compiled(sys._getframe(), now - start)
                 self._add(Compile(start, now, compiled.name, source, why, is_eager, ops))
-                if compiled.payload:
-                    PAYLOADS.pop(compiled.name, None)
-                    PAYLOADS[compiled.name] = replace(
-                        compiled.payload, function=compiled.name, source=source
-                    )
-                    if len(PAYLOADS) > _MOST_PAYLOADS:
-                        del PAYLOADS[next(iter(PAYLOADS))]
             self.on_compile()
 
     def _why_again(self, compiled: Compiled, source: Source | None) -> Recompile | None:

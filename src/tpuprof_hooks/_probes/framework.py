@@ -7,7 +7,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
-from tpuprof_hooks._model.observations import DeviceInfo, Payload, Recompile
+from tpuprof_hooks._model.observations import DeviceInfo, Recompile
 from tpuprof_hooks._probes.signatures import Signature
 
 # JAX lets this many programs wait on a device. The host can be as many steps ahead at most.
@@ -39,7 +39,6 @@ class Compiled(NamedTuple):
     recompile: Recompile | None = None
     # Only for one of the framework's own operations.
     operands: Signature | None = None
-    payload: Payload | None = None
 
 
 class ProfilerEntry(NamedTuple):

@@ -5,6 +5,7 @@ It lacks their shardings, which we keep as text.
 """
 
 import importlib
+import inspect
 import itertools
 import re
 import sys
@@ -12,12 +13,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, cast
 
-from tpuprof_hooks._model.observations import Payload, Recompile, RecompileCause
-from tpuprof_hooks._probes import jax_trees, payloads
+from tpuprof_hooks._model.observations import Recompile, RecompileCause
+from tpuprof_hooks._probes import jax_trees
 from tpuprof_hooks._probes.framework import Action, Compiled, definition
+from tpuprof_hooks._probes.jax_hooks import name_of
 from tpuprof_hooks._probes.signatures import Signature, nearest_change
 from tpuprof_hooks._probes.stacks import frames
 from tpuprof_hooks._util.signals import suppress_failure
@@ -83,12 +87,34 @@ def _explained(compiled: Compiled) -> Compiled:
     function, info, args, kwargs = map(frame.f_locals.get, ("fun", "jit_info", "args", "kwargs"))
     call = _Call(function, info, args, kwargs)
     codes = definition(function)
-    compiled = compiled._replace(definition=codes, function=function, payload=call.payload())
+    compiled = compiled._replace(definition=codes, function=function)
     folder = Path(_private("core").__file__).parent
     files = [Path(code.co_filename) for code in codes]
     if files and all(file.is_relative_to(folder) and file.stem != "pmap" for file in files):
         return compiled._replace(operands=call.operands())
-    return compiled._replace(recompile=call.recompile())
+    compiled = compiled._replace(recompile=call.recompile())
+    with suppress_failure():
+        if codes and Path(codes[-1].co_filename) == folder / "pmap.py":
+            return _as_given_to_pmap(compiled, frame)
+    return compiled
+
+
+def _as_given_to_pmap(compiled: Compiled, frame: FrameType) -> Compiled:
+    """`pmap` jits a function of its own, whose arguments are the leaves of the user's."""
+    closure = inspect.getclosurevars(inspect.unwrap(cast(Any, compiled.function))).nonlocals
+    mapped, (positional, keywords) = closure["fun"], closure["in_tree"].children()
+    compiled = compiled._replace(name=name_of(mapped.f) or compiled.name)
+    if not ((why := compiled.recompile) and why.argument):
+        return compiled
+    call = next(f for f in frames(frame) if "dyn_args_flat" in f.f_code.co_varnames).f_locals
+    given = dict(zip(inspect.signature(mapped.f).parameters, call["args"], strict=False))
+    names = [*mapped.debug_info.arg_names[: len(positional.children())], *sorted(call["kwargs"])]
+    paths = []
+    for name, tree in zip(names, (*positional.children(), *keywords.children()), strict=True):
+        keys = jax_trees.learn_keys(name, (given | call["kwargs"])[name])
+        paths += [path for path, kind in jax_trees.parts(name, tree, keys) if kind is None]
+    path = paths[int(why.argument.removeprefix("args[").removesuffix("]"))]
+    return compiled._replace(recompile=replace(why, argument=path))
 
 
 class _Call:
@@ -101,10 +127,6 @@ class _Call:
             args, tuple(kwargs.values()), tuple(kwargs), *statics, registry
         )
         self._types = tuple(map(_private("core").shaped_abstractify, self._leaves))
-
-    def payload(self) -> Payload:
-        on_host = [leaf for leaf in self._leaves if payloads.is_on_host(leaf)]
-        return payloads.describe(on_host, len(self._leaves), "jax")
 
     def operands(self) -> Signature:
         """For one of JAX's own operations, as text. A primitive has its settings in its closure."""

@@ -17,6 +17,10 @@ PRIVATE_NAMES = (
 )
 
 
+def name_of(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__name__", "")
+
+
 class _Hooks:
     def __init__(self) -> None:
         self._ours: tuple[Hook, ...] = ()

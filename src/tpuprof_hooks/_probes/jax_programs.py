@@ -1,11 +1,11 @@
 """Sees which compiled programs JAX runs, and reads them. The private names for that are here."""
 
 import importlib
-import re
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from tpuprof_hooks._model.programs import program_key
 from tpuprof_hooks._probes import jax_hooks
 from tpuprof_hooks._probes.framework import Action, missing
 from tpuprof_hooks._util.changes import Kind, replace_attribute
@@ -37,16 +37,11 @@ def moved_names() -> list[str]:
     return missing(f"{_PXLA}:ExecuteReplicated.xla_executable", *jax_hooks.PRIVATE_NAMES)
 
 
-def _bare(name: str) -> str:
-    """The same for a function and its program: "<lambda>" and "jit__lambda"."""
-    return re.sub(r"[\W_]", "", re.sub(r"^p?(jit|map)[_(]", "", name))
-
-
 def _described(executable: Any) -> Executable:
     module = executable.hlo_modules()[0]
     devices = frozenset(device.id for device in executable.local_devices())
     key = (executable.fingerprint or id(executable), devices)
-    return Executable(key, _bare(module.name), devices, module.as_serialized_hlo_module_proto)
+    return Executable(key, program_key(module.name), devices, module.as_serialized_hlo_module_proto)
 
 
 def live_executables() -> list[Any]:
@@ -122,7 +117,7 @@ class CallProbe:
                     [getattr(each, "shape", ()) for each in self._leaves((args, kwargs))]
                 )
                 devices = frozenset([each.id for each in outputs[0].sharding.addressable_devices])
-                name = _bare(getattr(function, "__name__", ""))
+                name = program_key(getattr(function, "__name__", ""))
                 listener.note(
                     Call(name, devices, shapes, tuple([each.ndim for each in outputs])), None
                 )

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from tpuprof_hooks._model.observations import LEAST_DONATION_BYTES, Released
 from tpuprof_hooks._probes import variables
-from tpuprof_hooks._probes.jax_hooks import HOOKS
+from tpuprof_hooks._probes.jax_hooks import HOOKS, name_of
 from tpuprof_hooks._probes.stacks import StackReader, module_of, source_at_offset
 from tpuprof_hooks._util.signals import suppress_failure
 from tpuprof_hooks._util.threads import is_our_thread
@@ -132,7 +132,7 @@ class ReleaseProbe:
             sizes = [_bytes(_type(each)) for each in arrays]
             if sum(sizes) < LEAST_DONATION_BYTES:
                 continue
-            if (key := (id(function), _name_of(function), position)) not in self._arguments:
+            if (key := (id(function), name_of(function), position)) not in self._arguments:
                 self._arguments[key] = _described(function, position)
             references = {id(each): weakref.ref(each) for each in arrays}
             # Above this generator are our hook and the one that is shared.
@@ -193,11 +193,7 @@ def _described(function: Any, position: int | str) -> tuple[Released, bool]:
     home = getattr(inspect.unwrap(function), "__globals__", {}).get("__name__", "")
     name = position if isinstance(position, str) else _argument_name(function, position)
     index = position if isinstance(position, int) else None
-    return Released(_name_of(function), name, index, None), home.startswith("jax.")
-
-
-def _name_of(function: Any) -> str:
-    return getattr(getattr(function, "func", function), "__name__", "")
+    return Released(name_of(function), name, index, None), home.startswith("jax.")
 
 
 def _argument_name(function: Any, position: int) -> str:

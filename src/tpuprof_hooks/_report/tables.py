@@ -111,7 +111,7 @@ def devices(summary: Summary) -> Table:
 
 
 def ops(summary: Summary, most: int) -> Table:
-    total = sum(op.self_time_s for op in summary.ops) or 1
+    total = inside.op_time_s(summary) or 1
     names = units.short_names(op.name for op in summary.ops[:most])
     rows = [
         [

@@ -55,7 +55,7 @@ def give_account(ending: BaseException, probes: Probes, watch: MemoryWatch) -> N
     error = next(filter(_is_for_memory, itertools.islice(_causes(ending), _MOST_CAUSES)), None)
     if error is None:
         return
-    from tpuprof_hooks._analysis import memory_errors, out_of_memory, savings
+    from tpuprof_hooks._analysis import hlo, memory_errors, out_of_memory, savings
 
     watch.finish()
     text, stacks, room = str(error), probes.stacks, watch.room()
@@ -71,7 +71,7 @@ def give_account(ending: BaseException, probes: Probes, watch: MemoryWatch) -> N
     # A program that failed to compile is not among the live ones.
     most = 0 if is_on_host or refusal.is_at_compile_time else _MOST_PROGRAMS
     for each in itertools.islice(programs, most):
-        program = out_of_memory.read_program(each.name, each.module, each.assignment)
+        program = hlo.Program.of_executable(each.name, each.module, each.assignment)
         asked = refusal.asked_bytes
         if buffers := out_of_memory.buffers_if_refused(program, each.temporary_bytes, asked, free):
             found = out_of_memory.culprit(

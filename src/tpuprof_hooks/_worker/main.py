@@ -3,7 +3,6 @@
 Each line of its input names a spool. It answers each with a line: what went wrong, or null.
 """
 
-import contextlib
 import json
 import os
 import shutil
@@ -18,8 +17,6 @@ from tpuprof_hooks._wire.xplane_pb2 import XSpace
 from tpuprof_hooks._worker import lifetime
 from tpuprof_hooks._worker.spool import Spool
 
-# Low enough to leave the cores to training, and not so low that a busy job starves it.
-_NICENESS = 10
 _LIMIT_S = 900
 
 
@@ -50,8 +47,7 @@ def process(spool: Spool, full_reply: bool) -> None:
 
 
 def main() -> None:
-    with contextlib.suppress(OSError, AttributeError):
-        os.nice(_NICENESS)
+    lifetime.lower_priority()
     # xprof prints a lot, and its process must not keep our pipe open after we are gone.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

@@ -3,9 +3,7 @@
 Its input is a pickled list of HloModuleProtos, and its output their ProgramFacts as JSON.
 """
 
-import contextlib
 import json
-import os
 import pickle
 import sys
 
@@ -14,15 +12,13 @@ from tpuprof_hooks._analysis.compiled.shapes import whole_dimensions
 from tpuprof_hooks._analysis.hlo import Program
 from tpuprof_hooks._model.programs import ProgramFacts
 from tpuprof_hooks._util.records import to_plain
-from tpuprof_hooks._wire.hlo_pb2 import HloModuleProto
 from tpuprof_hooks._worker import lifetime
 
-_NICENESS, _LIMIT_S = 10, 300
+_LIMIT_S = 300
 
 
 def facts_of(serialised: bytes) -> ProgramFacts:
-    program = Program("", b"")
-    program.module = HloModuleProto.FromString(serialised)
+    program = Program.of_executable("", serialised)
     costs, tally = Costs(program), Tally()
     costs.add_runs(tally, 1, {})
     return ProgramFacts(
@@ -34,8 +30,7 @@ def facts_of(serialised: bytes) -> ProgramFacts:
 
 
 def main() -> None:
-    with contextlib.suppress(OSError, AttributeError):
-        os.nice(_NICENESS)
+    lifetime.lower_priority()
     lifetime.end_with(int(sys.argv[1]))
     lifetime.limit_time(_LIMIT_S)
     json.dump([to_plain(facts_of(each)) for each in pickle.load(sys.stdin.buffer)], sys.stdout)

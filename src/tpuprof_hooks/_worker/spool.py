@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tpuprof_hooks._util.records import from_plain
+from tpuprof_hooks._util.records import from_plain, to_json
 from tpuprof_hooks.summary import Summary
 
 
@@ -21,7 +21,7 @@ class Spool:
 
     def write_summary(self, summary: Summary) -> None:
         partial = self.summary.with_suffix(".partial")
-        partial.write_bytes(json.dumps(summary.to_dict(), indent=1).encode())
+        partial.write_bytes(to_json(summary).encode())
         partial.replace(self.summary)
 
     def read_summary(self) -> Summary:

@@ -1,6 +1,5 @@
 """`tpuprof report`: the whole run, over its hosts and restarts."""
 
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +8,7 @@ from urllib.parse import quote
 from tpuprof_hooks._analysis.attempts import read_runs
 from tpuprof_hooks._analysis.restarts import join
 from tpuprof_hooks._report import run_page, run_text, terminal
-from tpuprof_hooks._util.records import to_plain
+from tpuprof_hooks._util.records import to_json, to_plain
 from tpuprof_hooks.cli.output import save_page
 from tpuprof_hooks.errors import OptionError
 
@@ -35,8 +34,7 @@ def run(
 
         save_page(file, run_page.page(job, link))
     if as_json:
-        others = [to_plain(other) for other in jobs if other is not job]
-        print(json.dumps(to_plain(job) | {"other_runs": others}, indent=1))
+        print(to_json(to_plain(job) | {"other_runs": [each for each in jobs if each is not job]}))
         return
     terminal.print_heading(
         run_text.heading(job), run_text.subheading(job, ", "), run_text.findings(job)

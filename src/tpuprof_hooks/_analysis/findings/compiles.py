@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tpuprof_hooks._analysis.activity import Timed, covered
+from tpuprof_hooks._analysis.activity import Timed
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds
-from tpuprof_hooks._analysis.host import program_key
+from tpuprof_hooks._analysis.intervals import Intervals
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._analysis.totals import op_totals, totals_by
 from tpuprof_hooks._model import recompiles
 from tpuprof_hooks._model.observations import Recompile
+from tpuprof_hooks._model.programs import program_key
 from tpuprof_hooks.summary import Finding
 
 _MOST_FINDINGS = 8
@@ -23,7 +24,7 @@ def recompilation(thresholds: Thresholds) -> Iterator[Finding]:
     for event in _compiled_again(thresholds):
         is_anonymous = event.is_eager or event.is_first
         by_function.setdefault((event.source, is_anonymous or event.name), []).append(event)
-    costliest = sorted(by_function.values(), key=lambda events: -covered(events).seconds)
+    costliest = sorted(by_function.values(), key=lambda events: -Intervals.covering(events).seconds)
     for events in costliest[:_MOST_FINDINGS]:
         steps = _step_count(thresholds, events)
         # Without our own event, only the main function can be told from an eager op.
@@ -36,7 +37,9 @@ def recompilation(thresholds: Thresholds) -> Iterator[Finding]:
 
 def _finding(thresholds: Thresholds, events: list[Timed], is_habit: bool) -> Iterator[Finding]:
     timeline = thresholds.timeline
-    time = thresholds.unclaimed(timeline.exposed(covered(events) & thresholds.host.compile))
+    time = thresholds.unclaimed(
+        timeline.exposed(Intervals.covering(events) & thresholds.host.compile)
+    )
     lost = timeline.per_entry(time)
     if not (is_habit or thresholds.is_noticeable(lost)):
         return

@@ -7,12 +7,12 @@ import numpy as np
 from tpuprof_hooks import _libraries
 from tpuprof_hooks._analysis.arrays import median_of
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds, named
-from tpuprof_hooks._analysis.host import program_key
 from tpuprof_hooks._analysis.intervals import Floats, Intervals
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._analysis.samples import grouped
 from tpuprof_hooks._libraries import jax, keras, tensorflow
 from tpuprof_hooks._model.observations import Place
+from tpuprof_hooks._model.programs import program_key
 from tpuprof_hooks.summary import Finding
 
 _MANY_CALLS, _MANY_LEAVES = 12, 500

@@ -10,10 +10,10 @@ from tpuprof_hooks._analysis.breakdown import Breakdown
 from tpuprof_hooks._analysis.compiled.buffers import Buffers, allocations, argument_of
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._analysis.hlo import Program
-from tpuprof_hooks._analysis.host import program_key
 from tpuprof_hooks._analysis.intervals import Intervals
 from tpuprof_hooks._analysis.memory import programs_that_ran
 from tpuprof_hooks._model.observations import LEAST_DONATION_BYTES, Released
+from tpuprof_hooks._model.programs import program_key
 from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import Finding, Memory
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from tpuprof_hooks import _libraries
-from tpuprof_hooks._analysis.activity import covered
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds, named
+from tpuprof_hooks._analysis.intervals import Intervals
 from tpuprof_hooks._analysis.samples import function_of, grouped
 from tpuprof_hooks._model.observations import Place
 from tpuprof_hooks.summary import Finding
@@ -27,8 +27,15 @@ def host_stall(thresholds: Thresholds) -> Iterator[Finding]:
                 what += f": {idiom.reason}" if idiom.reason else ""
                 thresholds.claim(time)
                 advice = idiom.advice or _stall_advice(place)
+                own = Intervals.union(t for p, t in host.owners.items() if key(p) == key(place))
                 yield thresholds.finding(
-                    "host_stall", lost, what, advice, place.source, warning=is_loop
+                    "host_stall",
+                    lost,
+                    what,
+                    advice,
+                    place.source,
+                    warning=is_loop,
+                    crowded=thresholds.crowding(own & host.user),
                 )
     unknown = thresholds.unclaimed(timeline.exposed(host.unknown))
     if (
@@ -57,7 +64,7 @@ def gc_pause(thresholds: Thresholds) -> Iterator[Finding]:
     longest = max(host.collections, key=lambda event: event.end - event.start)
     # Any program has a full collection now and then. One that falls in the window says
     # nothing about the other steps.
-    alone = covered([longest])
+    alone = Intervals.covering([longest])
     others = timeline.per_entry(timeline.exposed(host.gc - alone))
     warning = (
         longest.repeated

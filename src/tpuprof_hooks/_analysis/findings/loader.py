@@ -75,7 +75,10 @@ def input_bound(thresholds: Thresholds) -> Iterator[Finding]:
     if loader.source and not loader.is_own:
         what += f"{',' * ('cause' in details)} at {loader.source}"
     thresholds.claim(waits)
-    yield thresholds.finding("input_bound", lost, what, advice, loader.source, details=details)
+    crowded = thresholds.crowding(host.input)
+    yield thresholds.finding(
+        "input_bound", lost, what, advice, loader.source, details=details, crowded=crowded
+    )
 
 
 def find_loader(timeline: Timeline, waits: Intervals) -> Loader:

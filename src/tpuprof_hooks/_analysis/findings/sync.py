@@ -31,19 +31,19 @@ def host_sync(thresholds: Thresholds) -> Iterator[Finding]:
     lost = timeline.per_entry(time)
     if not thresholds.is_noticeable(lost):
         return
-    finding = _finding(thresholds, waits, lost, idle)
     if median_of(timeline.per_entry(idle)) > _OUTLASTS * median_of(room):
         # That work gets its own finding, with all of its time.
+        finding = _finding(thresholds, waits, lost, idle, "of the host's work could overlap, but")
         details = {"overlap_s": finding.lost_time_s}
-        message = finding.message.replace(" lost because", " of that could overlap, but", 1)
-        message = message.replace(" of that", " of the host's work", 1)
-        yield replace(finding, severity="info", message=message, lost_time_s=None, details=details)
-        return
-    thresholds.claim(time)
-    yield finding
+        yield replace(finding, severity="info", lost_time_s=None, details=details)
+    else:
+        thresholds.claim(time)
+        yield _finding(thresholds, waits, lost, idle, "lost because")
 
 
-def _finding(thresholds: Thresholds, waits: Floats, lost: Floats, idle: Intervals) -> Finding:
+def _finding(
+    thresholds: Thresholds, waits: Floats, lost: Floats, idle: Intervals, lead: str
+) -> Finding:
     host, seen = thresholds.host, thresholds.timeline.profile.observations
     place = next(iter(host.samples.places_in(host.sync)), Place("sync"))
     source = place.source
@@ -57,7 +57,7 @@ def _finding(thresholds: Thresholds, waits: Floats, lost: Floats, idle: Interval
     working = grouped(host.owners, idle - host.dispatch)
     work = next((other.source for other, _ in working if other.source != place.source), None)
     waited = units.duration(float(waits.sum()) / thresholds.step_count)
-    what = f"lost because the loop blocks on a device value{f' in {source}' if source else ''}"
+    what = f"{lead} the loop blocks on a device value{f' in {source}' if source else ''}"
     what += f" for {waited} per step, so the device takes turns with {work or 'the host'}"
     return thresholds.finding(
         "host_sync", lost, what, advice, source, warning=thresholds.matters(lost)

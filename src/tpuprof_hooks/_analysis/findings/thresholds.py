@@ -24,6 +24,9 @@ _STEADY_S = 0.002
 _SMALL_STEADY_S, _SMALL_STEADY_SHARE = 0.001, 0.40
 _BURST_S, _FEWEST_BURSTS = 0.015, 3
 _NOTICEABLE_S = 0.001
+_FEWEST_LATER = 4
+# The cores are full from this share on. What host work takes from the ops counts from this share.
+_FULL, _CROWDED_SHARE = 0.7, 0.1
 
 
 class Thresholds:
@@ -65,6 +68,22 @@ class Thresholds:
         """How long the devices waited for some host time, in each entry."""
         return self.without_refills(self.timeline.per_entry(self.timeline.exposed(time)))
 
+    def crowding(self, work: Intervals, cpu_share: float | None = None) -> Floats:
+        """What host work takes from the ops that it overlaps, on a CPU that has no core to spare.
+
+        `cpu_share` is how much of it computes. By default that is the training thread's figure.
+        """
+        timeline, host, seen = self.timeline, self.host, self.timeline.profile.observations
+        busy_s = timeline.busy.seconds
+        if not (timeline.on_cpu and busy_s and seen and seen.cores and seen.process_cpu_s):
+            return np.zeros(len(self._counts))
+        own_s = seen.training_cpu_s or 0
+        if cpu_share is None:
+            cpu_share = min(own_s / ((host.input | host.user | work).seconds or 1), 1)
+        is_full = (seen.process_cpu_s - own_s) / busy_s + cpu_share >= _FULL * seen.cores > 0
+        beside = timeline.per_entry((work & timeline.busy) - host.paused)
+        return beside * (is_full * max(cpu_share, 0) / seen.cores)
+
     def without_refills(self, lost: Floats) -> Floats:
         """A loss without what an empty queue adds to it.
 
@@ -95,12 +114,19 @@ class Thresholds:
     def matters_with(self, lost: Floats, cause: Intervals) -> bool:
         """Also true of a large, uneven loss, if its `cause` is steady in itself.
 
-        A queue hides such a cause in some steps and shows it in others.
+        A queue hides such a cause in some steps and shows it in others. A full buffer hides it
+        until it has run dry, so the later half of the steps counts by itself too.
         """
-        if self.matters(lost):
-            return True
-        is_large = self.share(lost) >= _UNEVEN_SHARE and self.per_step(lost).mean() >= _NOTICEABLE_S
-        return is_large and median_of(self.per_step(self.timeline.per_entry(cause))) >= _STEADY_S
+        each, of_cause = self.per_step(lost), self.per_step(self.timeline.per_entry(cause))
+        step_s = self.timeline.durations - self.timeline.per_entry(self.host.paused)
+
+        def is_uneven(first: int) -> bool:
+            is_large = lost[first:].sum() >= _UNEVEN_SHARE * step_s[first:].sum()
+            is_steady = median_of(of_cause[first:]) >= _STEADY_S
+            return bool(is_large and is_steady and each[first:].mean() >= _NOTICEABLE_S)
+
+        half = len(lost) // 2
+        return self.matters(lost) or is_uneven(0) or (half >= _FEWEST_LATER and is_uneven(half))
 
     def per_step(self, lost: Floats) -> Floats:
         return np.asarray(lost / self._counts)
@@ -120,8 +146,13 @@ class Thresholds:
         *,
         warning: bool = True,
         details: Mapping[str, object] | None = None,
+        crowded: Floats | None = None,
     ) -> Finding:
         """A finding whose message is the cost, such as "29.8 ms per step", and then `what`."""
+        if crowded is not None and crowded.sum() > _CROWDED_SHARE * lost.sum():
+            lost = lost + crowded
+            what += f"; {crowded.sum() / lost.sum():.0%} of that is ops slowed by sharing the cores"
+            details = {**(details or {}), "crowding_s": float(crowded.sum())}
         marks, total_s = self.timeline.steps, float(lost.sum())
         affected = (lost > 0) & (lost >= 0.25 * lost.mean())
         entries = zip(marks.numbers, marks.counts, affected.tolist(), strict=False)

@@ -27,18 +27,25 @@ def host_transfer(thresholds: Thresholds) -> Iterator[Finding]:
     for is_sent, copying in ((True, sending), (False, timeline.exposed(host.from_device))):
         time = thresholds.unclaimed(copying) - host.compile - stretched
         lost = thresholds.without_refills(timeline.per_entry(time))
-        if thresholds.matters_with(lost, host.to_device | queued if is_sent else copying):
-            own = time & host.to_device if is_sent else time
+        cause = host.to_device | queued if is_sent else copying
+        crowded = np.zeros(len(lost))
+        if is_sent:
+            crowded = thresholds.crowding(queued, 1) + thresholds.crowding(host.to_device - queued)
+        if thresholds.matters_with(lost + crowded, cause):
+            seen_in = time | (cause & timeline.busy) if crowded.any() else time
+            own = seen_in & host.to_device if is_sent else time
             place = next((p for p, _ in grouped(host.owners, own) if p.source), Place("framework"))
             thresholds.claim(time)
-            yield _finding(thresholds, lost, place, is_sent)
+            yield _finding(thresholds, lost, crowded, place, is_sent)
 
 
-def _finding(thresholds: Thresholds, lost: Floats, place: Place, is_sent: bool) -> Finding:
+def _finding(
+    thresholds: Thresholds, lost: Floats, crowded: Floats, place: Place, is_sent: bool
+) -> Finding:
     payload, calls = _payload(thresholds, place, is_sent)
     # A line outside jit counts once a step. If its copy is small, it must have made many.
     if not calls and (payload.conversion or (payload.bytes or 0) >= _SMALL_COPY_BYTES):
-        calls = int(np.count_nonzero(lost))
+        calls = int(np.count_nonzero(lost + crowded))
     seen = thresholds.timeline.profile.observations
     source = place.source or payload.source or (seen.step_call if seen else None)
     conversion = payload.conversion if is_sent else None
@@ -59,7 +66,9 @@ def _finding(thresholds: Thresholds, lost: Floats, place: Place, is_sent: bool) 
         "bytes_per_call": payload.bytes,
         "conversion": conversion,
     }
-    return thresholds.finding("transfer_bound", lost, what, advice, source, details=details)
+    return thresholds.finding(
+        "transfer_bound", lost, what, advice, source, details=details, crowded=crowded
+    )
 
 
 def _payload(thresholds: Thresholds, place: Place, is_sent: bool) -> tuple[Payload, int | None]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from tpuprof_hooks._analysis.breakdown import seconds
 from tpuprof_hooks._analysis.compiled.shapes import shape_text
 from tpuprof_hooks._analysis.hlo import Program
 from tpuprof_hooks._analysis.intervals import PS_PER_S
@@ -21,7 +22,7 @@ def _by_program(profile: Profile) -> dict[str | None, list[OpTotal]]:
     programs: dict[str | None, list[OpTotal]] = defaultdict(list)
     for total in op_totals(profile):
         programs[total.info.program_id].append(total)
-    return dict(sorted(programs.items(), key=lambda item: -_seconds(item[1])))
+    return dict(sorted(programs.items(), key=lambda item: -seconds(item[1])))
 
 
 def programs_that_ran(profile: Profile) -> dict[str, Program]:
@@ -34,7 +35,7 @@ def build(profile: Profile) -> op_profile_pb2.Profile:
     ops = next(iter(_by_program(profile).values()), None)
     if not ops:
         return result
-    trees = _Trees(profile, _seconds(ops))
+    trees = _Trees(profile, seconds(ops))
     trees.fill(result.by_category, "by_category", ops, lambda op: [op.category or "unknown"])
     for category in result.by_category.children:
         category.category.SetInParent()
@@ -45,10 +46,6 @@ def build(profile: Profile) -> op_profile_pb2.Profile:
 
 def _scope_path(op: OpInfo) -> list[str]:
     return op.scope.split("/")[:_DEEPEST_SCOPE] if op.scope else []
-
-
-def _seconds(ops: list[OpTotal]) -> float:
-    return sum(op.self_time_s for op in ops)
 
 
 class _Trees:
@@ -70,7 +67,7 @@ class _Trees:
         for op in ops:  # On a GPU, one op may be several kernels.
             parts, leaf = path(op.info), (op.info.name, op.info.launch)
             branches[parts[depth] if depth < len(parts) else leaf].append(op)
-        for key, members in sorted(branches.items(), key=lambda item: -_seconds(item[1])):
+        for key, members in sorted(branches.items(), key=lambda item: -seconds(item[1])):
             if isinstance(key, str):
                 self.fill(node.children.add(), key, members, path, depth + 1)
             else:
@@ -89,9 +86,9 @@ class _Trees:
 
     def _measure(self, node: Node, name: str, ops: list[OpTotal]) -> None:
         node.name = name
-        metrics, seconds = node.metrics, _seconds(ops)
-        metrics.raw_time = seconds * PS_PER_S
-        metrics.time = seconds / self._program_s
+        metrics, time_s = node.metrics, seconds(ops)
+        metrics.raw_time = time_s * PS_PER_S
+        metrics.time = time_s / self._program_s
         leaves = [op for op in ops if not op.info.wraps_ops]
         flops = [op.runs * op.info.flops for op in leaves if op.info.flops is not None]
         moved = [op.runs * size for op in leaves if (size := op.info.memory_bytes) is not None]
@@ -101,5 +98,5 @@ class _Trees:
                 metrics.flops = sum(flops) / (peak * self._program_s)
         if moved:
             metrics.raw_bytes_accessed = sum(moved)
-            if (peak := self._device.peak_bytes_per_s) and seconds:
-                metrics.memory_bandwidth = sum(moved) / (peak * seconds)
+            if (peak := self._device.peak_bytes_per_s) and time_s:
+                metrics.memory_bandwidth = sum(moved) / (peak * time_s)

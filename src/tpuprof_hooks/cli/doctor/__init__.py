@@ -4,7 +4,6 @@ This process never imports a framework, because a TPU allows one process at a ti
 """
 
 import contextlib
-import json
 import os
 import signal
 import textwrap
@@ -14,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from tpuprof_hooks._util.records import to_plain
+from tpuprof_hooks._util.records import to_json
 from tpuprof_hooks.cli.doctor import checks, environment
 from tpuprof_hooks.cli.doctor.model import Result
 from tpuprof_hooks.cli.doctor.runner import Runner
@@ -36,7 +35,7 @@ def run(framework: str, *, as_json: bool) -> int:
         results = runner.run(checks.CHECKS, (lambda _: None) if as_json else _print_result)
     counts = Counter(result.status for result in results)
     if as_json:
-        print(json.dumps({"machine": machine, "checks": to_plain(results)}, indent=1))
+        print(to_json({"machine": machine, "checks": results}))
     else:
         tally = f"{counts['ok']} ok, {counts['failed']} failed, {counts['skipped']} skipped"
         print(f"\n{tally}, in {time.monotonic() - began:.0f} s")
