@@ -20,7 +20,7 @@ from tpuprof_hooks._probes.probes import Probes
 from tpuprof_hooks._telemetry.metrics import Metrics
 from tpuprof_hooks._telemetry.telemetry import Telemetry
 from tpuprof_hooks._util.console import Console
-from tpuprof_hooks._util.threads import Background, in_slices
+from tpuprof_hooks._util.threads import Background
 
 # Steps are read in batches: waking up with cold caches costs as much as checking dozens.
 _BATCH_S, _LATER_BATCH_S, _YOUNG_S = 0.25, 0.5, 5.0
@@ -126,9 +126,7 @@ class Monitor:
         # Each probe logs an event at its end, but not all of them at once.
         steps: list[Step] = []
         others: list[Event] = []
-        for event in in_slices(
-            sorted(self._log.take(), key=lambda event: event.end or event.start)
-        ):
+        for event in sorted(self._log.take(), key=lambda event: event.end or event.start):
             if isinstance(event, Step):
                 steps.append(event)
                 self._add_step(event, steady)

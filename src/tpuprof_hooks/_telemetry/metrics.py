@@ -8,7 +8,6 @@ from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from tpuprof_hooks._model.observations import DeviceInfo
 from tpuprof_hooks._model.run_report import RunReport, seconds_by_kind
-from tpuprof_hooks._util.threads import in_slices
 from tpuprof_hooks._util.version import __version__
 from tpuprof_hooks.summary import Summary
 
@@ -81,7 +80,7 @@ class Metrics:
         self.add("recompiles", 0)
 
     def steps(self, times: Sequence[float]) -> None:
-        for seconds in in_slices(times):
+        for seconds in times:
             self._instruments.step_duration.record(seconds, self._attributes)
 
     def step_age(self, read: _Read | None) -> None:

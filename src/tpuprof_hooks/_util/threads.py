@@ -3,9 +3,7 @@
 import functools
 import queue
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable
 
 from tpuprof_hooks._util.changes import Change, Kind
 from tpuprof_hooks._util.console import Console
@@ -13,9 +11,6 @@ from tpuprof_hooks._util.signals import wait_until
 
 NAME_PREFIX = "tpuprof-"
 _AFTER_FAILURE_S = 0.25
-_MOST_SLICES, _SMALLEST_SLICE = 24, 16
-
-T = TypeVar("T")
 
 _local = threading.local()
 # Whether the calling thread is one of ours. It runs no bytecode, so a gc callback may call it.
@@ -29,19 +24,6 @@ def start_thread(name: str, function: Callable[[], object]) -> threading.Thread:
 
     (thread := threading.Thread(target=run, name=NAME_PREFIX + name, daemon=True)).start()
     return thread
-
-
-def in_slices(items: Sequence[T]) -> Iterator[T]:
-    """For a long loop on a thread of ours. It lets go of the GIL now and then.
-
-    Python would let it keep the GIL for 5 ms, in which a loop that waits for each step starts
-    none. Getting it back can take as long, so the pauses are few.
-    """
-    size = max(len(items) // _MOST_SLICES, _SMALLEST_SLICE)
-    for index, item in enumerate(items, 1):
-        yield item
-        if index % size == 0:
-            time.sleep(0)
 
 
 class Background:
