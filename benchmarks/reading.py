@@ -20,6 +20,14 @@ from xprof.convert.raw_to_tool_data import xspace_to_tool_data as convert
 for tool in ("overview_page", "hlo_stats"):
     assert convert(sys.argv[1:], tool, {"use_saved_result": False})[0]
 """
+# All that comes before any analysis: our imports, and the events as columns.
+DECODE = """
+import sys, pathlib, tpuprof_hooks.cli
+with tpuprof_hooks.cli._lean_process():
+    from tpuprof_hooks._analysis import saved
+    planes = saved.parse_xspace(saved._mapped(pathlib.Path(sys.argv[1]))).planes
+    tables = [plane.events(("device_offset_ps", "device_duration_ps")) for plane in planes]
+"""
 # Each has a million ops. Only those of about 38 MB have targets.
 SHAPES = {
     "4 cores, 500 distinct ops": Shape(),
@@ -75,6 +83,7 @@ def xprof_rs():
     path = Path("0/host.xplane.pb")
     start_up = (*SUMMARIZE, "--json", saved("tiny", capture(Shape(ops=4, steps=1))))
     compare("our start-up alone, beside the first of those", start_up, path, 15, None)
+    compare("start-up and decoding alone", (sys.executable, "-c", DECODE, path), path, 15, None)
 
 
 @row

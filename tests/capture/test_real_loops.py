@@ -13,6 +13,7 @@ import pytest
 
 import tpuprof_hooks
 from tpuprof_hooks._worker import process as worker_process
+from tpuprof_hooks._worker.spool import Spool
 
 from support import xprof
 from support.processes import eventually
@@ -246,14 +247,30 @@ def test_code_after_a_loop_that_never_ended_is_not_its_last_step():
 def test_a_worker_that_gets_no_idle_time_is_started_again(monkeypatch, warnings_of_ours):
     policies, start = [], worker_process.start_module
 
-    def starves(pid, answers):
+    def starves(pid, *_):
         policies.append(os.sched_getscheduler(pid))
         return True
 
     monkeypatch.setattr(worker_process, "_starves", starves)
     monkeypatch.setattr(
-        worker_process, "start_module", lambda name: policies.append("start") or start(name)
+        worker_process, "start_module", lambda *a, **k: policies.append("start") or start(*a, **k)
     )
-    assert numbers(train(4, steps=1)) == [[1]]
+    with tpuprof_hooks.capture(steps=1) as profiler:
+        for _ in profiler.iterate(range(4)):
+            train_step(initial())
+        eventually(lambda: profiler.captures)
+    assert numbers(profiler) == [[1]]
     assert warnings_of_ours() == []
     assert policies in (["start", os.SCHED_IDLE, "start"], ["start"])  # A sandbox may refuse.
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it reads priorities")
+def test_a_worker_that_the_job_waits_for_has_the_job_s_priority():
+    added = []
+    for is_awaited in (True, False):
+        worker = worker_process.WorkerProcess()
+        worker.is_awaited = is_awaited
+        assert "FileNotFoundError" in worker.run(Spool(Path("none")), False, can_wait=True)
+        added.append(os.getpriority(os.PRIO_PROCESS, worker._process.pid) - os.nice(0))
+        worker.stop()
+    assert added == [0, min(10, 19 - os.nice(0))]

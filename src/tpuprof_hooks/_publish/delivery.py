@@ -51,6 +51,15 @@ class Delivery:
         self._unpublished.append(recorded)
         self._storing.submit(functools.partial(self._store, recorded))
 
+    @contextlib.contextmanager
+    def awaited(self) -> Iterator[None]:
+        """Training waits meanwhile, so analysis need not give way to it."""
+        self._publisher.worker.is_awaited = True
+        try:
+            yield
+        finally:
+            self._publisher.worker.is_awaited = False
+
     def wait(self, timeout_s: float) -> None:
         """Wait for the queue. When time is up, give up analysis and save what there is."""
         deadline = time.monotonic() + timeout_s

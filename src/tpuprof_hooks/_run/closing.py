@@ -126,10 +126,11 @@ class Closing:
 
     def _save(self, timeout_s: float) -> None:
         deadline = monotonic() + timeout_s
-        if not self._wait_for_stop(timeout_s):
-            message = "the native profiler is still stopping; not waiting."
-            self._console.warn_once("slow stop", message)
-        self._delivery.wait(deadline - monotonic())
+        with self._delivery.awaited():
+            if not self._wait_for_stop(timeout_s):
+                message = "the native profiler is still stopping; not waiting."
+                self._console.warn_once("slow stop", message)
+            self._delivery.wait(deadline - monotonic())
 
     def _on_sigterm(self) -> None:
         self.before_sigterm()

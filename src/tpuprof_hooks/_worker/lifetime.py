@@ -1,19 +1,10 @@
-"""Keeps a helper process out of the way of the job, and from outliving it."""
+"""Keeps a helper process from outliving the process that it works for."""
 
-import contextlib
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable
-
-# Low enough to leave the cores to training, and not so low that a busy job starves it.
-_NICENESS = 10
-
-
-def lower_priority() -> None:
-    with contextlib.suppress(OSError, AttributeError):
-        os.nice(_NICENESS)
 
 
 def end_with(parent_pid: int, clean_up: Callable[[], None] | None = None) -> None:

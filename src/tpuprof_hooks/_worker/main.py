@@ -21,7 +21,7 @@ _LIMIT_S = 900
 
 
 def process(spool: Spool, full_reply: bool) -> None:
-    # NumPy is imported here, after the priority is lowered.
+    # They are imported here, so that a failure to import them is answered like any other.
     from tpuprof_hooks._analysis.assemble import assemble
     from tpuprof_hooks._analysis.explain import explain
     from tpuprof_hooks._analysis.profile import read_profile
@@ -47,7 +47,6 @@ def process(spool: Spool, full_reply: bool) -> None:
 
 
 def main() -> None:
-    lifetime.lower_priority()
     # xprof prints a lot, and its process must not keep our pipe open after we are gone.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

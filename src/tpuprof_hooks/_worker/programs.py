@@ -30,7 +30,6 @@ def facts_of(serialised: bytes) -> ProgramFacts:
 
 
 def main() -> None:
-    lifetime.lower_priority()
     lifetime.end_with(int(sys.argv[1]))
     lifetime.limit_time(_LIMIT_S)
     json.dump([to_plain(facts_of(each)) for each in pickle.load(sys.stdin.buffer)], sys.stdout)
