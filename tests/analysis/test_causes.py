@@ -71,7 +71,10 @@ def test_a_hidden_copy_costs_its_share_of_the_cores_where_none_is_spare():
         job.host.add("pool", "H2D Dispatch", job.now + 1, 8)
         job.let_the_device_finish()
     (finding,) = job.findings(cores=2, process_cpu_s=0.2)
-    assert lost_ms([finding]) == {"transfer_bound": 40}
+    assert (finding.kind, finding.severity) == ("transfer_bound", "info")
+    assert finding.lost_time_s == pytest.approx(0.04)
+    doubles = Payload(2, 4_000_000, "float64 to float32", "step")
+    assert job.findings(cores=2, process_cpu_s=0.2, payloads=(doubles,))[0].severity == "warning"
     assert finding.details["crowding_s"] == pytest.approx(0.04)
     assert "100% of that is ops slowed by sharing the cores" in finding.message
     assert job.findings(cores=4, process_cpu_s=0.15) == job.findings() == []
@@ -82,12 +85,38 @@ def test_a_hidden_copy_costs_its_share_of_the_cores_where_none_is_spare():
 def test_only_host_work_that_computes_slows_the_ops(kind, training_cpu_s, crowding_ms):
     job = ScriptedJob()
     for _ in job.steps(10):
-        (job.load if kind == "input_bound" else job.work)(30)
+        for _ in range(30):
+            (job.load if kind == "input_bound" else job.work)(1)
         job.call(10, host_ms=0.0001)
     (finding,) = job.findings(
         cores=2, process_cpu_s=training_cpu_s + 0.15, training_cpu_s=training_cpu_s
     )
     assert lost_ms([finding]) == {kind: 200 + crowding_ms}
+
+
+def test_a_sampled_wait_lasts_until_the_device_is_done():
+    job = ScriptedJob()
+    for _ in job.steps(10):
+        job.call(10, host_ms=0.0001)
+        job.be_at(Place("sync", LOOP), 4)
+        job.let_the_device_finish()
+        job.be_at(Place("user", SAVER), 8, samples=2)
+    (finding,) = job.findings(cores=2, process_cpu_s=0.3, training_cpu_s=0.08)
+    assert lost_ms([finding]) == {"host_sync": 80}
+    assert "for 10 ms per step" in finding.message
+
+
+def test_a_read_is_not_blamed_for_a_loader_that_works_during_it():
+    def turns(place):
+        job = ScriptedJob()
+        for _ in job.steps(10):
+            job.load(10, place)
+            job.call(10, host_ms=0.0001)
+            job.read_result()
+        return lost_ms(job.findings())
+
+    assert turns(Place("input", LOADER)).keys() == {"host_sync"}
+    assert turns(Place("input", LOADER, waits_for_thread=True)) == {"input_bound": 100}
 
 
 @pytest.mark.parametrize(("waits", "is_named"), [(5, True), (1, False)])

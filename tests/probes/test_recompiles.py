@@ -150,9 +150,20 @@ def test_a_pmap_s_recompile_has_the_user_s_own_names():
 
     step, one = jax.pmap(train, static_broadcasted_argnums=1), np.ones((1, 1), "f")
     with listening() as reasons:
-        for x, mask in ((1, 1), (2, 1), (2, 3)):
-            step(one, 2, {"a": one, "x": np.ones((1, x), "f")}, mask=np.ones((1, mask), "f"))
-    assert [reason[1] for reason in reasons if reason] == ["batch['x']", "mask"]
+        for x, mask, rate, key in (
+            (1, 1, 2, "a"),
+            (2, 1, 2, "a"),
+            (2, 3, 2, "a"),
+            (2, 3, 5, "a"),
+            (2, 3, 5, "b"),
+        ):
+            step(one, rate, {key: one, "x": np.ones((1, x), "f")}, mask=np.ones((1, mask), "f"))
+    assert [reason[:2] for reason in reasons if reason] == [
+        ("shape", "batch['x']"),
+        ("shape", "mask"),
+        ("static_argument", "rate"),
+        ("tree", "batch['b']"),
+    ]
 
 
 def test_what_a_call_takes_from_the_host_is_noted_though_it_was_compiled_before():

@@ -81,6 +81,7 @@ class HostActivity:
         syncs = claim(trace.syncs())
         self.dispatch = claim(Intervals.of(trace.calls.start, trace.calls.end))
         self.dispatch |= claim(rest.where(rest.end - rest.start < _SHORTEST_GAP_PS))
+        syncs |= claim(self._ends_of_waits(busy))
         gaps = samples.share_out(rest)
 
         def sampled(activity: str) -> Intervals:
@@ -135,6 +136,15 @@ class HostActivity:
     def _time_meaning(self, meaning: str) -> Intervals:
         owned = self.owners.items()
         return Intervals.union(t for p, t in owned if _libraries.meaning(p.idiom) == meaning)
+
+    def _ends_of_waits(self, busy: Intervals) -> Intervals:
+        """A wait's last sample is not its end, if the device finishes before the next sample."""
+        times, places = self.samples.times, self.samples.places
+        is_wait = np.array([place.activity == "sync" for place in places], bool)
+        rows = np.flatnonzero((is_wait[self.samples.indices] & busy.contains(times))[:-1])
+        done = busy.end[np.searchsorted(busy.end, times[rows], "right")]
+        is_last = done < times[rows + 1]
+        return Intervals.of(times[rows][is_last] + 1, done[is_last])
 
     def _numpy_reads(self, busy: Intervals, calls: Ints) -> set[Place]:
         """NumPy reads an array on a CPU with no frame or event to show it. Its timing does.

@@ -43,6 +43,8 @@ PRIVATE_NAMES = (
 
 # For each function, its latest compiles: a hash of the arguments, and their shardings.
 _latest: weakref.WeakKeyDictionary[Any, list[tuple[int, list[str]]]] = weakref.WeakKeyDictionary()
+# For each function under pmap, the structures and static values of its latest compiles.
+_latest_mapped: weakref.WeakKeyDictionary[Any, list[Signature]] = weakref.WeakKeyDictionary()
 
 
 def _private(name: str) -> Any:
@@ -100,21 +102,31 @@ def _explained(compiled: Compiled) -> Compiled:
 
 
 def _as_given_to_pmap(compiled: Compiled, frame: FrameType) -> Compiled:
-    """`pmap` jits a function of its own, whose arguments are the leaves of the user's."""
+    """`pmap` jits a function of its own, whose arguments are the leaves of the user's.
+
+    It makes a new one for each structure and each set of static values.
+    """
     closure = inspect.getclosurevars(inspect.unwrap(cast(Any, compiled.function))).nonlocals
     mapped, (positional, keywords) = closure["fun"], closure["in_tree"].children()
-    compiled = compiled._replace(name=name_of(mapped.f) or compiled.name)
-    if not ((why := compiled.recompile) and why.argument):
-        return compiled
     call = next(f for f in frames(frame) if "dyn_args_flat" in f.f_code.co_varnames).f_locals
     given = dict(zip(inspect.signature(mapped.f).parameters, call["args"], strict=False))
+    given |= call["kwargs"]
     names = [*mapped.debug_info.arg_names[: len(positional.children())], *sorted(call["kwargs"])]
-    paths = []
+    parts: dict[str, object] = {}
     for name, tree in zip(names, (*positional.children(), *keywords.children()), strict=True):
-        keys = jax_trees.learn_keys(name, (given | call["kwargs"])[name])
-        paths += [path for path, kind in jax_trees.parts(name, tree, keys) if kind is None]
-    path = paths[int(why.argument.removeprefix("args[").removesuffix("]"))]
-    return compiled._replace(recompile=replace(why, argument=path))
+        parts.update(jax_trees.parts(name, tree, jax_trees.learn_keys(name, given.pop(name))))
+    fixed: Signature = {
+        **{name: {"static_argument": repr(value)} for name, value in given.items()},
+        **{path: {"tree": str(kind or "an array")} for path, kind in parts.items()},
+    }
+    earlier = _latest_mapped.setdefault(mapped.f, [])
+    if (why := compiled.recompile) is None:
+        why = nearest_change(earlier, fixed)
+    elif why.argument:
+        leaves = [path for path, kind in parts.items() if kind is None]
+        why = replace(why, argument=leaves[int(why.argument[len("args[") : -1])])
+    earlier[:] = [fixed, *earlier[: _COMPARED - 1]]
+    return compiled._replace(name=name_of(mapped.f) or compiled.name, recompile=why)
 
 
 class _Call:

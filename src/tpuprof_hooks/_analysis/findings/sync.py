@@ -26,7 +26,10 @@ def host_sync(thresholds: Thresholds) -> Iterator[Finding]:
         return
     # The queue would even the steps out, so a step with a short wait gains the mean wait.
     room = np.where(blocked, np.maximum(waits, waits.mean()), waits)
-    idle = thresholds.unclaimed(timeline.exposed(timeline.span - host.compile))
+    # A loader on another thread or in a worker goes on during the read anyway.
+    behind = (t for p, t in host.owners.items() if p.activity == "input" and p.waits_for_thread)
+    could_overlap = timeline.span - host.compile - Intervals.union(behind)
+    idle = thresholds.unclaimed(timeline.exposed(could_overlap))
     time = idle.first_seconds(timeline.edges, room)
     lost = timeline.per_entry(time)
     if not thresholds.is_noticeable(lost):
@@ -55,7 +58,10 @@ def _finding(
             "If that hook leaves the model alone, set async_safe = True on the callback."
         )
     working = grouped(host.owners, idle - host.dispatch)
-    work = next((other.source for other, _ in working if other.source != place.source), None)
+    others = [other for other, _ in working if other.source != place.source]
+    # A sample that waits for the GIL may get it where the loop frees an array, after the work.
+    others.sort(key=lambda other: other.in_loop and not other.callee)
+    work = others[0].source if others else None
     waited = units.duration(float(waits.sum()) / thresholds.step_count)
     what = f"{lead} the loop blocks on a device value{f' in {source}' if source else ''}"
     what += f" for {waited} per step, so the device takes turns with {work or 'the host'}"

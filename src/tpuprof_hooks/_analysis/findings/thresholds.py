@@ -77,12 +77,19 @@ class Thresholds:
         busy_s = timeline.busy.seconds
         if not (timeline.on_cpu and busy_s and seen and seen.cores and seen.process_cpu_s):
             return np.zeros(len(self._counts))
-        own_s = seen.training_cpu_s or 0
+        own_s, overlap, seen_share = (
+            seen.training_cpu_s or 0,
+            (work & timeline.busy) - host.paused,
+            1.0,
+        )
         if cpu_share is None:
             cpu_share = min(own_s / ((host.input | host.user | work).seconds or 1), 1)
+            # A sample stands for the time before it, which may have been a wait for those ops.
+            counts = (host.samples.counts_in(time).items() for time in (overlap, work))
+            inside, total = (sum(n for p, n in each if p.activity != "sync") for each in counts)
+            seen_share = min(inside * work.seconds / (total * overlap.seconds), 1) if inside else 0
         is_full = (seen.process_cpu_s - own_s) / busy_s + cpu_share >= _FULL * seen.cores > 0
-        beside = timeline.per_entry((work & timeline.busy) - host.paused)
-        return beside * (is_full * max(cpu_share, 0) / seen.cores)
+        return timeline.per_entry(overlap) * (is_full * seen_share * max(cpu_share, 0) / seen.cores)
 
     def without_refills(self, lost: Floats) -> Floats:
         """A loss without what an empty queue adds to it.

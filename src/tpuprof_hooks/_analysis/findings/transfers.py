@@ -1,6 +1,7 @@
 """Finds time in which the devices wait for the host to convert or copy arrays."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,7 +37,10 @@ def host_transfer(thresholds: Thresholds) -> Iterator[Finding]:
             own = seen_in & host.to_device if is_sent else time
             place = next((p for p, _ in grouped(host.owners, own) if p.source), Place("framework"))
             thresholds.claim(time)
-            yield _finding(thresholds, lost, crowded, place, is_sent)
+            finding = _finding(thresholds, lost, crowded, place, is_sent)
+            # Any job has to send its batches. Where the ops hide that, only converting is a fault.
+            is_fault = (finding.details or {})["conversion"] or thresholds.matters_with(lost, cause)
+            yield finding if is_fault else replace(finding, severity="info")
 
 
 def _finding(
