@@ -108,10 +108,12 @@ def _as_given_to_pmap(compiled: Compiled, frame: FrameType) -> Compiled:
     """
     closure = inspect.getclosurevars(inspect.unwrap(cast(Any, compiled.function))).nonlocals
     mapped, (positional, keywords) = closure["fun"], closure["in_tree"].children()
+    mapped = mapped.f if hasattr(mapped, "call_wrapped") else mapped  # jax 0.10 wraps it.
     call = next(f for f in frames(frame) if "dyn_args_flat" in f.f_code.co_varnames).f_locals
-    given = dict(zip(inspect.signature(mapped.f).parameters, call["args"], strict=False))
+    given = dict(zip(inspect.signature(mapped).parameters, call["args"], strict=False))
+    static = inspect.getclosurevars(call["infer_params"]).nonlocals["static_broadcasted_tuple"]
+    names = [*(name for at, name in enumerate(given) if at not in static), *sorted(call["kwargs"])]
     given |= call["kwargs"]
-    names = [*mapped.debug_info.arg_names[: len(positional.children())], *sorted(call["kwargs"])]
     parts: dict[str, object] = {}
     for name, tree in zip(names, (*positional.children(), *keywords.children()), strict=True):
         parts.update(jax_trees.parts(name, tree, jax_trees.learn_keys(name, given.pop(name))))
@@ -119,14 +121,14 @@ def _as_given_to_pmap(compiled: Compiled, frame: FrameType) -> Compiled:
         **{name: {"static_argument": repr(value)} for name, value in given.items()},
         **{path: {"tree": str(kind or "an array")} for path, kind in parts.items()},
     }
-    earlier = _latest_mapped.setdefault(mapped.f, [])
+    earlier = _latest_mapped.setdefault(mapped, [])
     if (why := compiled.recompile) is None:
         why = nearest_change(earlier, fixed)
     elif why.argument:
         leaves = [path for path, kind in parts.items() if kind is None]
         why = replace(why, argument=leaves[int(why.argument[len("args[") : -1])])
     earlier[:] = [fixed, *earlier[: _COMPARED - 1]]
-    return compiled._replace(name=name_of(mapped.f) or compiled.name, recompile=why)
+    return compiled._replace(name=name_of(mapped) or compiled.name, recompile=why)
 
 
 class _Call:

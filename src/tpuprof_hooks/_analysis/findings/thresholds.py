@@ -77,11 +77,8 @@ class Thresholds:
         busy_s = timeline.busy.seconds
         if not (timeline.on_cpu and busy_s and seen and seen.cores and seen.process_cpu_s):
             return np.zeros(len(self._counts))
-        own_s, overlap, seen_share = (
-            seen.training_cpu_s or 0,
-            (work & timeline.busy) - host.paused,
-            1.0,
-        )
+        overlap = (work & timeline.busy) - host.paused
+        own_s, seen_share = seen.training_cpu_s or 0, 1.0
         if cpu_share is None:
             cpu_share = min(own_s / ((host.input | host.user | work).seconds or 1), 1)
             # A sample stands for the time before it, which may have been a wait for those ops.
