@@ -4,8 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from tpuprof_hooks._analysis import peaks
 from tpuprof_hooks._analysis.arrays import low_median, values_of
 from tpuprof_hooks._analysis.compiled.costs import Costs, Tally
@@ -133,7 +131,5 @@ def _in_training(timeline: Timeline, work: DeviceWork) -> Executions:
     # Queued work goes on across the edges of a pause, so each program counts as a whole.
     others = {ops[index].costs for index in values_of(work.op[paused]).tolist()}
     others |= {costs for costs, runs in done.runs.items() if runs < len(timeline.steps)}
-    is_other = np.array(
-        [bool(op.costs and op.costs in others and not op.costs.trains) for op in ops]
-    )
+    is_other = ops.where(lambda op: op.costs and op.costs in others and not op.costs.trains)
     return Executions(ops, work, rows & ~is_other[work.op]) if is_other.any() else done

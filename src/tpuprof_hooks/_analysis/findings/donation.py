@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
-import numpy as np
-
 from tpuprof_hooks._analysis.breakdown import Breakdown
 from tpuprof_hooks._analysis.compiled.buffers import Buffers, allocations, argument_of
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds
@@ -71,11 +69,8 @@ def _finding(
     memory: Memory | None,
 ) -> Iterator[Finding]:
     timeline, copies = thresholds.timeline, {each.program: each.copies for each in missed}
-    is_copy = np.array(
-        [
-            bool(op.costs and op.name in copies.get(op.costs.program, ()))
-            for op in timeline.profile.ops
-        ]
+    is_copy = timeline.profile.ops.where(
+        lambda op: op.costs and op.name in copies.get(op.costs.program, ())
     )
     lost = timeline.per_entry(Intervals.union(work.time_of(is_copy) for work in timeline.devices))
     sizes = max((each.sizes for each in missed), key=Counter.total)
