@@ -178,3 +178,16 @@ def test_what_a_call_takes_from_the_host_is_noted_though_it_was_compiled_before(
     feed(*arguments)
     probe.stop()
     assert astuple(probe.payloads["feed"])[:3] == (3, 208, "float64 to float32")
+
+
+def test_a_kind_of_call_is_skipped_only_while_all_hooks_are_done_with_it():
+    double, seen = jax.jit(lambda x: 2 * x), []
+    small, large = double(jnp.ones(2)), double(jnp.ones(3))
+    HOOKS.reach_this_thread()
+    with HOOKS.add(lambda *call: seen.append(call[-1].size) or True):
+        for array in (small, small, large, large, small):
+            double(array)
+        assert seen == [2, 3]
+        with HOOKS.add(lambda *_: None):
+            double(small), double(small)
+    assert seen == [2, 3, 2, 2]

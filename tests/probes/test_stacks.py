@@ -169,6 +169,14 @@ def test_the_sampling_period(seconds, steps, samples, period_ms):
     assert recording_period_s(seconds, steps, samples) * 1000 == pytest.approx(period_ms)
 
 
+@pytest.mark.parametrize(
+    ("step_ms", "planned", "period_ms"), [(1, 10, 2), (1, 100, 5), (1, 900, 10), (9, 900, 3)]
+)
+def test_a_long_window_of_quick_steps_is_sampled_slowly_from_its_start(step_ms, planned, period_ms):
+    period_s = recording_period_s(5 * step_ms / 1000, 4, 0, planned)
+    assert period_s * 1000 == pytest.approx(period_ms)
+
+
 def test_a_collection_while_we_walk_a_running_thread_s_stack_crashes_nothing():
     """JAX's gc callback is in Python, so like this one it lets other threads run."""
     job = script("""

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tpuprof_hooks._capture import slicing
@@ -31,24 +31,22 @@ class Observer:
         self._flags: list[str] = []
         self._given: dict[str, Payload] = {}
         self._releases: ReleaseProbe | None = None
+        # To be called when recording starts, at each step, and after a compile.
+        self.follow_calls: Callable[[], None] = lambda: None
 
     @contextlib.contextmanager
-    def sampling(self, console: Console, waits_inside_graphs: bool) -> Iterator[None]:
+    def sampling(self, console: Console, steps: int, waits_inside_graphs: bool) -> Iterator[None]:
         with contextlib.ExitStack() as probes:
             self._background = BackgroundProbe(self._probes, console, waits_inside_graphs)
             probes.callback(self._background.stop)
             with contextlib.suppress(*MOVED, KeyError):  # JAX may not be imported.
                 self._releases = ReleaseProbe(self._probes.stacks)
+                self.follow_calls = self._releases.catch_up
                 probes.callback(self._releases.stop)
                 probes.callback((sizes := CallSizeProbe(self._probes.stacks)).stop)
                 self._given = sizes.payloads
-            with self._probes.sampler.recording():
+            with self._probes.sampler.recording(steps):
                 yield
-
-    def follow_calls(self) -> None:
-        """When recording starts, at each step, and after a compile."""
-        if self._releases:
-            self._releases.catch_up()
 
     def note_end(self) -> None:
         self._cpu_after = self._cpu_times()

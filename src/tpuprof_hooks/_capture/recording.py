@@ -107,7 +107,7 @@ class Recording:
         self.first_step, self.last_step = self.first_step or step, step
         if self.state is State.RECORDING:
             self._observer.follow_calls()
-        if not self._probes.steps.problem_since():
+        if not ((steps := self._probes.steps).doubt and steps.problem_since()):
             self._annotation = self._frameworks[0].annotate("train", _r=1, step_num=step.number)
 
     def unmark(self) -> None:
@@ -248,7 +248,8 @@ class Recording:
             contextlib.closing(Observer(self._probes))
         )
         on_tensorflow = self._frameworks[0] is frameworks.TENSORFLOW
-        stack.enter_context(self._observer.sampling(self._console, on_tensorflow))
+        steps = self.window.last - self.window.first + 1 if self.window else 0
+        stack.enter_context(self._observer.sampling(self._console, steps, on_tensorflow))
         self._send(Event.STARTED)
 
     def _check_limits(self) -> float:

@@ -85,9 +85,9 @@ class CaptureScheduler:
     def mark_if_inside(self, step: Step) -> bool:
         """The cheap form of `on_step`, for a step that a recording simply goes on through."""
         recording, until = self._inside
-        if not (recording and recording.state is State.RECORDING and recording.last_step):
+        if not (recording and recording.state is State.RECORDING and (last := recording.last_step)):
             return False
-        if is_inside := recording.last_step.last < step.number and step.last < until:
+        if is_inside := last.number + last.count <= step.number <= until - step.count:
             recording.mark(step)
         return is_inside
 

@@ -23,7 +23,7 @@ class CallSizeProbe:
         self._reading = suppress_failure(lambda _: self.stop())
         self.stop = HOOKS.add(self._after_call).undo
 
-    def _after_call(self, function: Any, args: Any, kwargs: Any, _: Any) -> None:
+    def _after_call(self, function: Any, args: Any, kwargs: Any, _: Any) -> bool:
         with self._reading:
             self._calls += 1
             if self._calls >= _MOST_CALLS:
@@ -34,3 +34,4 @@ class CallSizeProbe:
                 source = self._stacks.user_source(sys._getframe())
                 payload = payloads.describe(on_host, len(leaves), "jax")
                 self.payloads[name] = replace(payload, function=name, source=source)
+        return True

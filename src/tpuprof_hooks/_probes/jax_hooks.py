@@ -7,8 +7,9 @@ from typing import Any
 
 from tpuprof_hooks._util.changes import Change, Kind
 
-# It gets the function, its arguments, its keywords and its result, on the caller's thread.
-Hook = Callable[[Any, Any, Any, Any], None]
+# It gets the function, its arguments, its keywords and its result, on the caller's thread. It
+# returns True if it has no use for further calls of that kind.
+Hook = Callable[[Any, Any, Any, Any], bool | None]
 
 _API = "jax._src.api"
 PRIVATE_NAMES = (
@@ -21,18 +22,27 @@ def name_of(function: Any) -> str:
     return getattr(getattr(function, "func", function), "__name__", "")
 
 
+def kind_of(function: Any, result: Any) -> tuple[int, int]:
+    """JAX's own operations are each one function, which is called with arrays of all sizes."""
+    return id(function), id(getattr(result, "aval", None))
+
+
 class _Hooks:
     def __init__(self) -> None:
         self._ours: tuple[Hook, ...] = ()
         self._earlier: Hook | None = None
         self._lock = threading.RLock()
+        # The kinds of call that all of our hooks are done with. To see them again, replace it.
+        self.skipped: set[tuple[int, int]] = set()
 
-    def __call__(self, *call: Any) -> None:
-        earlier = self._earlier
-        for hook in self._ours:
-            hook(*call)
+    def __call__(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        earlier, skipped = self._earlier, self.skipped
+        if (kind := kind_of(function, result)) not in skipped:
+            answers = [hook(function, args, kwargs, result) for hook in self._ours]
+            if all(answers):
+                skipped.add(kind)
         if earlier:
-            earlier(*call)
+            earlier(function, args, kwargs, result)
 
     def add(self, hook: Hook) -> Change:
         state = _state()
@@ -49,6 +59,7 @@ class _Hooks:
                 self._earlier = earlier
                 state.set_global(self)
             self._ours += (hook,)
+            self.skipped = set()
         return Change(Kind.CALL_HOOK, undo)
 
     def reach_this_thread(self) -> bool:
@@ -78,6 +89,12 @@ class _OlderState:
 
     def get_local(self) -> Any:
         return self._native.thread_local_state().post_hook
+
+
+def own_hook_reader() -> Callable[[], object]:
+    """A cheap check: `reach_this_thread` has nothing to do on a thread unless it gives None."""
+    read: Callable[[], object] = _state().get_local
+    return read
 
 
 def _state() -> Any:

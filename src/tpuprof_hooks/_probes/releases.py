@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from tpuprof_hooks._model.observations import LEAST_DONATION_BYTES, Released
 from tpuprof_hooks._probes import variables
-from tpuprof_hooks._probes.jax_hooks import HOOKS, name_of
+from tpuprof_hooks._probes.jax_hooks import HOOKS, kind_of, name_of, own_hook_reader
 from tpuprof_hooks._probes.stacks import StackReader, module_of, source_at_offset
 from tpuprof_hooks._util.signals import suppress_failure
 from tpuprof_hooks._util.threads import is_our_thread
@@ -67,8 +67,8 @@ class ReleaseProbe:
         self._plain: set[tuple[int, int]] = set()
         self._spent_s, self._began = 0.0, monotonic()
         self._reading = suppress_failure(lambda _: self._give_up())
-        self._hook = HOOKS.add(self._after_call)
-        self.stop = self._hook.undo
+        self._own_hook = own_hook_reader()
+        self.stop = HOOKS.add(self._after_call).undo
 
     def released(self) -> tuple[Released, ...]:
         """It reads the callers' bytecode, which would take too long within a step."""
@@ -90,7 +90,8 @@ class ReleaseProbe:
         return ()
 
     def catch_up(self) -> None:
-        if threading.get_ident() == self._stacks.thread.ident:
+        is_behind = self._followed or self._own_hook() is None
+        if is_behind and threading.get_ident() == self._stacks.thread.ident:
             with self._reading:
                 HOOKS.reach_this_thread()
                 self._settle(None)
@@ -99,13 +100,12 @@ class ReleaseProbe:
         self._followed, self._settled = [], []
         self.stop()
 
-    def _after_call(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def _after_call(self, function: Any, args: Any, kwargs: Any, result: Any) -> bool:
         with self._reading:
-            key = id(function), id(getattr(result, "aval", None))
-            if key in self._plain and not self._followed:
-                return
+            if (key := kind_of(function, result)) in self._plain and not self._followed:
+                return True
             if threading.get_ident() != self._stacks.thread.ident:
-                return
+                return False
             began = thread_time()
             is_spent = self._spent_s > _FREE_S + _SHARE * (monotonic() - self._began)
             if len(self._followed) > _MOST_FOLLOWED:
@@ -116,10 +116,13 @@ class ReleaseProbe:
                 self.stop()
                 self._followed = []  # We would not see a later call take them.
             elif key not in self._plain:
-                if not (new := list(self._follow(function, args, kwargs, result))):
+                if new := list(self._follow(function, args, kwargs, result)):
+                    self._followed += new
+                    HOOKS.skipped = set()  # Any call may take these arrays.
+                else:
                     self._plain.add(key)
-                self._followed += new
             self._spent_s += thread_time() - began
+        return False
 
     def _follow(self, function: Any, args: Any, kwargs: Any, result: Any) -> Iterator[_Followed]:
         made = {_type(each) for each in self._leaves(result) if isinstance(each, self._array)}

@@ -29,16 +29,24 @@ _OVERDUE_S, _OVERDUE_STEPS, _GAP_S = 0.03, 1.5, 60.0
 _SHORTEST_S, _LONGEST_S = 0.002, 0.01
 # It grows by _SHORTEST_S with each so many samples, which bounds a long capture's size.
 _SAMPLES_PER_PERIOD = 2500
-_QUICK_STEP_S, _TICK_NS = 0.004, 100_000
+_QUICK_STEP_S, _SAMPLES_OF_QUICK_STEPS, _TICK_NS = 0.004, 20, 100_000
 # A long step has to lose 2 ms for a finding, which this period samples in every other step.
 _LONG_STEPS_PERIOD_S, _SAMPLES_PER_STEP = 0.004, 3
 
 
-def recording_period_s(seconds: float, steps: int, samples: int) -> float:
-    """Quick steps feel each sample most, and are soon enough to show what every step does."""
-    quick = steps > max(QUEUE_DEPTH + 8, seconds / _QUICK_STEP_S)
-    enough = min(seconds / (max(steps, 0) + 1) / _SAMPLES_PER_STEP, _LONG_STEPS_PERIOD_S)
-    period = _LONGEST_S if quick else min(max(seconds / 100, enough, _SHORTEST_S), _LONGEST_S)
+def recording_period_s(seconds: float, steps: int, samples: int, planned_steps: int = 0) -> float:
+    """Quick steps feel each sample most, and are soon enough to show what every step does.
+
+    The first steps may only look quick, while the device's queue fills.
+    """
+    step_s = seconds / (max(steps, 0) + 1)
+    if step_s >= _QUICK_STEP_S:
+        enough = min(step_s / _SAMPLES_PER_STEP, _LONG_STEPS_PERIOD_S)
+    elif steps > QUEUE_DEPTH + 8:
+        enough = _LONGEST_S
+    else:
+        enough = step_s * planned_steps / _SAMPLES_OF_QUICK_STEPS
+    period = min(max(seconds / 100, enough, _SHORTEST_S), _LONGEST_S)
     return period + _SHORTEST_S * (samples // _SAMPLES_PER_PERIOD)
 
 
@@ -60,7 +68,7 @@ class Sampler:
         self._looked = monotonic()
         # For a recording: when and at which step it began, and how many samples it has.
         self._recording: tuple[float, int] | None = None
-        self._count = self._cpu_ns = 0
+        self._count = self._planned_steps = self._cpu_ns = 0
         self._overdue: tuple[Step, Liveness, dict[Place, str]] | None = None
         # Our own generator: drawing from the global one would change the job's results.
         self._random = random.Random(0)
@@ -77,8 +85,9 @@ class Sampler:
         self._switch.stop()
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        self._count = 0
+    def recording(self, planned_steps: int) -> Iterator[None]:
+        """`planned_steps` is 0 if the recording has no window."""
+        self._count, self._planned_steps = 0, planned_steps
         self._recording = monotonic(), self._steps.number or 0
         self._thread.wake()
         try:
@@ -104,18 +113,20 @@ class Sampler:
             self._add(Sample(before, now, self.latest_place))
         elif recording or overdue or stands_for_s:
             self._sample(before, overdue, stands_for_s)
-        due_s = max(self._cadence.due - monotonic(), 0.0)
-        self._switch.set_for_look(is_near := due_s < 2 * LEAD_S)
-        due_s = due_s if is_near else min(due_s - LEAD_S, _WATCH_PERIOD_S)
-        if pause and self._queue.awaited:  # Asking for the pause has polled that work.
-            return min(_SHORTEST_S, due_s)
-        if recording is None:
+        is_polling = pause and self._queue.awaited  # Asking for the pause has polled that work.
+        if is_polling or recording is None:
+            due_s = max(self._cadence.due - monotonic(), 0.0)
+            self._switch.set_for_look(is_near := due_s < 2 * LEAD_S)
+            due_s = due_s if is_near else min(due_s - LEAD_S, _WATCH_PERIOD_S)
+            if is_polling:
+                return min(_SHORTEST_S, due_s)
             return min(_OVERDUE_PERIOD_S, due_s) if overdue and 0 < late_s < 2 else due_s
         self._count += 1
         steps = (self._steps.number or 0) - recording[1]
         # Jittered, so that the samples do not fall into step with the loop.
         jitter = 0.5 + self._random.random()
-        return jitter * recording_period_s(now - recording[0], steps, self._count)
+        so_far = now - recording[0], steps, self._count
+        return jitter * recording_period_s(*so_far, self._planned_steps)
 
     def _has_run(self) -> bool:
         """A thread that has not run since the last look is still there, which saves the look."""

@@ -128,7 +128,8 @@ class StackReader:
         modules = (module_of(frame).partition(".")[0] for frame in frames(caller))
         self._own_package = next((m for m in modules if m not in (*FRAMEWORKS, "contextlib")), "")
         self.thread = TrainingThread()
-        self._loop: frozenset[CodeType] = frozenset()
+        # By id, because hashing a code object reads all of it, each time.
+        self._loop: dict[int, CodeType] = {}
         self._around: frozenset[CodeType] = frozenset()
         self.is_user = functools.lru_cache(4096)(self._is_user_file)
         self._places: dict[tuple[tuple[int, int], ...], tuple[Place, list[CodeType]]] = {}
@@ -138,7 +139,7 @@ class StackReader:
         ident, clock = threading.get_ident(), getattr(time, "pthread_getcpuclockid", None)
         codes = [f.f_code for f in frames(frame, 10_000) if module_of(f) not in _THREAD_STARTERS]
         self.thread = TrainingThread(ident, codes[-1] if codes else None, clock and clock(ident))
-        self._loop = frozenset(f.f_code for f in frames(frame) if self._is_user(f))
+        self._loop = {id(f.f_code): f.f_code for f in frames(frame) if self._is_user(f)}
         self._around = frozenset(codes)
         self._places = {}
 
@@ -172,7 +173,7 @@ class StackReader:
         """The files of the loop's code and the main module's, by name and first line."""
         values = list(vars(sys.modules["__main__"]).values())
         values += [each for kind in values if type(kind) is type for each in vars(kind).values()]
-        codes = [*self._loop, *(v.__code__ for v in values if type(v) is FunctionType)]
+        codes = [*self._loop.values(), *(v.__code__ for v in values if type(v) is FunctionType)]
         for code in codes:
             codes.extend(inner for inner in code.co_consts if isinstance(inner, CodeType))
         return {(code.co_qualname, code.co_firstlineno): code.co_filename for code in codes}
@@ -186,16 +187,16 @@ class StackReader:
         return None
 
     def place(self, frame: FrameType) -> Place:
-        stack = []
+        stack, points = [], []
         for outer in frames(frame):
-            if outer.f_code.co_filename not in _STAND_INS:
+            if (code := outer.f_code).co_filename not in _STAND_INS:
                 stack.append(outer)
-            if outer.f_code in self._loop:
+                points.append((id(code), outer.f_lasti))
+            if id(code) in self._loop:
                 break
         # A loop is seen at the same few points over and over. Keeping the code objects keeps
         # their ids from being reused.
-        key = tuple([(id(f.f_code), f.f_lasti) for f in stack])
-        known = self._places.get(key)
+        known = self._places.get(key := tuple(points))
         if known is None:
             if len(self._places) >= 1024:
                 self._places = {}

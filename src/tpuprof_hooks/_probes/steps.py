@@ -74,12 +74,11 @@ class StepProbe:
 
     def open_pause(self) -> Pause | None:
         """The pause in progress, up to now. It has the name of the innermost phase."""
-        names = list(self._pauses.values())
-        name = next(filter(None, reversed(names)), None)
-        if not names:
+        if not (pauses := self._pauses):
             return None
+        name = next(filter(None, reversed(pauses.values())), None)
         busy_s, start = self._queue.busy_until() - self._paused_at, self._paused_at
-        return Pause(start, self._clock(), name, max(busy_s, 0.0), VALIDATION in self._pauses)
+        return Pause(start, self._clock(), name, max(busy_s, 0.0), VALIDATION in pauses)
 
     def pause(self, key: object, name: str | None = None) -> None:
         """What the thread does until `resume(key)`, or until the next step, is not training."""

@@ -165,7 +165,7 @@ class Run:
         self._delivery.submit(recorded)
 
     def _on_step(self, step: Step) -> None:
-        with self._scheduling:
+        try:
             if (work := self.probes.work).is_learning:
                 work.learn()
             if self._scheduler.mark_if_inside(step):
@@ -177,6 +177,8 @@ class Run:
             self._closing.follow_work()
             if work.is_learning:
                 self.steps.notify_from = -math.inf
+        except Exception as error:
+            self._scheduling.handle(error)
 
     def _on_loop_end(self, step: Step, may_wait: bool) -> None:
         with self._scheduling:

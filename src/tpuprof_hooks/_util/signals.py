@@ -44,10 +44,14 @@ class suppress_failure:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         if not isinstance(error, Exception):
             return False
+        self.handle(error)
+        return True
+
+    def handle(self, error: Exception) -> None:
+        """For an `except` clause in code that runs in each step: unlike `with`, a `try` is free."""
         _pass_on_if_signalled(error)
         if self._on_failure:
             self._on_failure(error)
-        return True
 
 
 @contextlib.contextmanager

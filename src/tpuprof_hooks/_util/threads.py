@@ -64,10 +64,12 @@ class Background:
     def _run(self, console: Console, doing: str, tick: Callable[[], float] | None) -> None:
         guard, delay_s = console.guard(doing), None
         while job := self._next_job(delay_s):
-            with guard:
-                delay_s = tick and _AFTER_FAILURE_S
+            try:
                 job()
                 delay_s = tick and tick()
+            except Exception as error:
+                delay_s = tick and _AFTER_FAILURE_S
+                guard.handle(error)
             del job
         self._has_ended = True
 
@@ -75,4 +77,4 @@ class Background:
         try:
             return self._jobs.get(timeout=timeout_s)
         except queue.Empty:
-            return lambda: None
+            return object  # A job that does nothing.
