@@ -167,6 +167,12 @@ def test_library_calls(target, shapes, config, flops):
     assert program.flops() == flops
 
 
+def test_a_user_s_kernel_that_is_named_like_one_of_xla_s_is_unknown():
+    program = Builder()
+    program.add("custom-call", IMAGE, custom_call_target="Attention", custom_call_api_version=4)
+    assert program.flops() is None
+
+
 def test_a_part_is_never_shown_as_the_whole():
     program = Builder()
     program.matmul("dot", 1000, "jit(step)/dot_general")

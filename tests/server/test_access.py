@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import tpuprof_hooks
-from tpuprof_hooks import Client, RemoteError
+from tpuprof_hooks import Client, OptionError, RemoteError
 from tpuprof_hooks._options.options import resolve
 from tpuprof_hooks._server.server import MOST_CALLS
 from tpuprof_hooks._wire.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -81,6 +81,12 @@ def test_tls_with_a_token_that_reaches_no_log_span_or_file(spans, caplog, capfd)
     texts = [caplog.text, *capfd.readouterr(), *(span.to_json() for span in spans.all())]
     assert "hunter2" not in "".join(texts)
     assert b"hunter2" not in capture.path.read_bytes()
+
+
+def test_another_certificate_s_key_is_refused_at_construction():
+    mixed = certificate("server") | {"tls_key": certificate("other")["tls_key"]}
+    with pytest.raises(OptionError, match=r"'other\.key' does not belong to tls_cert='server"):
+        idle(**mixed)
 
 
 def test_tls_with_a_client_certificate():

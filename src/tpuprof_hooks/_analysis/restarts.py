@@ -104,6 +104,8 @@ def _lost_progress(job: JobReport, saving: TimeRow | None) -> Iterator[Finding]:
     restarts = units.counted(len(job.attempts) - 1, "restart")
     again = f"{units.counted(job.repeated_steps, 'step')} ran again after {restarts}"
     message = f"{again}, for {units.span(lost_s)}."
+    if not job.repeated_steps:
+        message = f"No step ran again after {restarts}."
     advice = 'Save more often. Put saving in phase("checkpoint") to be told the best period.'
     details: dict[str, object] = {}
     if period_s and saving and saving.count:

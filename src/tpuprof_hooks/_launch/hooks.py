@@ -54,7 +54,12 @@ class _Hooks:
         guarded = {name: self._guarded(f"watch {name}", hook) for name, hook in hooks.items()}
         self._imports = ImportHooks(guarded, self._guarded("start", self._start))
         atexit.register(self._at_exit)
-        Change(Kind.EXIT_HOOK, lambda: atexit.unregister(self._at_exit))
+        Change(Kind.EXIT_HOOK, self._leave_exit_alone)
+
+    def _leave_exit_alone(self) -> None:
+        """A hook in `threading` cannot be removed, so that one is disabled."""
+        atexit.unregister(self._at_exit)
+        self._is_over = True
 
     def _guarded(self, doing: str, function: Callable[..., object]) -> Callable[..., None]:
         """A forked child is left alone."""

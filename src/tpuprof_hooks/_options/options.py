@@ -8,6 +8,7 @@ import ipaddress
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypedDict, TypeVar
 
 from tpuprof_hooks._options import catalog, parsing
@@ -37,7 +38,7 @@ class Keywords(TypedDict, total=False):
 
     Args:
         steps: A step, a (first, last) pair with both ends included, or a list of pairs.
-        every_steps: Repeat the steps at this period. Alone, it captures ten from each multiple.
+        every_steps: Repeat the steps at this period. Alone, it captures ten after each period.
         steps_per_execution: How many steps one call runs, as in a scan. Keras has its own.
         on_slowdown: Capture ten steps when steps stay slow.
         slowdown_cooldown_secs: The least time between two captures of a slowdown. Default: 300.
@@ -45,13 +46,15 @@ class Keywords(TypedDict, total=False):
         slowdown_max_bytes: The oldest captures of slowdowns are removed past this. Default: 2 GB.
         ranks: The processes that capture, such as [0] or "0-3". Default: all.
         host_tracer_level: The detail of the host's events, from 0 (off) to 3. Default: 2.
-        device_tracer_level: With 0, the device's events are left out. Default: 1.
+        device_tracer_level: The detail of the device's events, where it can be set. Default: 1.
         python_tracer_level: With 1, each Python call is recorded, which is slow. Default: 0.
         advanced_configuration: A dict for the native profiler, such as {"tpu_trace_mode": ...}.
         max_duration_secs: A recording ends after this long. Default: 300.
-        max_recording_bytes: The most that a recording may add to peak memory. Default: 2 GB.
+        max_recording_bytes: The most that a recording may add to peak memory. Default: 2 GB,
+            or half of the free memory if that is less.
         items_per_step: The tokens or samples in one global step, for throughput.
-        peak_flops: One device's peak FLOP/s, such as 989e12. Default: from a table of devices.
+        peak_flops: One device's peak FLOP/s, such as 989e12. Default: the capture's own
+            figure, or else one from a table of devices.
         logdir: A folder or a URL such as gs://bucket/logs. Default: "logs".
         session_id: The name of the capture's folder.
         tools: Further results to write, such as "op_profile".
@@ -228,7 +231,7 @@ def resolve(given: Mapping[str, Any]) -> Options:
     """Options from keywords, flags, the environment or else the defaults. Raises OptionError."""
     fields = {f.name: f for f in dataclasses.fields(Options)}
     _check_names(given, fields)
-    values = {}
+    values, typed = {}, {}
     for name, spec in fields.items():
         label, value = name, given.get(name)
         # For `address`, None is a choice: no server.
@@ -238,13 +241,15 @@ def resolve(given: Mapping[str, Any]) -> Options:
             label, value = (variable, text) if text else (name, spec.metadata["default"])
             if name in FLAGS:
                 label, value = flag_of(name), FLAGS[name]
-        read = spec.metadata["read"]
+        typed[name], read = value, spec.metadata["read"]
         values[name] = (
             None if value is None else parsing.checked(label, value, read, shown=spec.repr)
         )
     options = Options(**values)  # type: ignore[arg-type]
     _check_period(options)
     _check_access(options)
+    if options.tls_cert:
+        _check_key(Path(typed["tls_cert"]).expanduser(), Path(typed["tls_key"]).expanduser())
     return options
 
 
@@ -295,3 +300,18 @@ def _check_access(options: Options) -> None:
             f"address={options.address!r} lets other machines profile this job. Give tls_cert and "
             "tls_key with a token or tls_client_ca; or, on a trusted network, allow_insecure=True."
         )
+
+
+def _check_key(certificate: Path, key: Path) -> None:
+    """Anything else that Python's TLS library refuses is left to gRPC, which has its own."""
+    import ssl
+
+    try:
+        if certificate.is_file() and key.is_file():  # A pipe can be read only once.
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except ssl.SSLError as error:
+        if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            raise OptionError(
+                f"tls_key={str(key)!r} does not belong to tls_cert={str(certificate)!r}. "
+                "Give the key that the certificate was made for."
+            ) from None

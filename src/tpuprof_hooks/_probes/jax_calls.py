@@ -80,7 +80,7 @@ def watch(jax: Any) -> None:
     """Call it as soon as `jax` is imported. Functions that are jitted from then on are seen."""
     _is_tracing()  # If that has moved, nothing is changed.
     for module in (calls.__file__, __file__):
-        # Our frames are no source of an op or a warning.
+        # Our frames are no source of an op or a warning. Naming only our files, it needs no undo.
         _private("source_info_util").register_exclusion(module)
         _private("traceback_util").register_exclusion(module)
     watch_transformation(jax, "jit")

@@ -19,7 +19,7 @@ class Reporting:
     def scalars(self) -> dict[str, float]:
         """Goodput, the pace and the shares of time, as a flat dict of numbers.
 
-        It is cheap enough for every step, since the figures are up to a second old:
+        It is cheap enough for every step, since the figures are about a second old:
 
             wandb.log(profiler.scalars())
         """

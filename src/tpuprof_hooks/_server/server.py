@@ -1,6 +1,7 @@
 """Starts and stops the gRPC server, and decides who may call it."""
 
 import contextlib
+import errno
 import functools
 import gc
 import hmac
@@ -77,15 +78,18 @@ class Server:
         if options.tls_cert:  # A key that does not fit should show now, not at the first call.
             self._start()[1]()
         host, _, port = str(options.address).rpartition(":")
+        fault = "is taken"
         try:
             listeners = listen(host, int(port))
-        except OSError:
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                fault = f"cannot be used ({error.strerror})"
             listeners = listen(host, 0)
         bound = listeners[0].getsockname()[1]
         self.address = f"{host}:{bound}"
         self._relay = Relay(listeners, self._start, console)
         if int(port) not in (0, bound):
-            console.warn(f"port {port} is taken, so the profiler listens on {self.address}.")
+            console.warn(f"port {port} {fault}, so the profiler listens on {self.address}.")
         self._entry = None
         with contextlib.suppress(OSError):
             self._entry = registry.register(f"{'localhost' if host in ANY_HOST else host}:{bound}")

@@ -35,7 +35,7 @@ class _Instruments:
             for name, unit, description in (
                 ("input.wait.time", "s", "Time that the training thread waited for input."),
                 ("compile.time", "s", "Time spent tracing and compiling."),
-                ("recompiles", "{step}", "Steps that compiled after warm-up."),
+                ("recompiles", "{step}", "Steps that recompiled."),
                 ("gc.time", "s", "Time spent in Python's garbage collector."),
                 ("stall.time", "s", "Time lost in stalled steps."),
                 ("captures", "{capture}", "Captures, by trigger and outcome."),

@@ -440,6 +440,7 @@ class HloInstructionProto(_message.Message):
     REPLICA_GROUPS_FIELD_NUMBER: _builtins.int
     PRECISION_CONFIG_FIELD_NUMBER: _builtins.int
     COMPARISON_DIRECTION_FIELD_NUMBER: _builtins.int
+    CUSTOM_CALL_API_VERSION_FIELD_NUMBER: _builtins.int
     COLLECTIVE_DEVICE_LIST_FIELD_NUMBER: _builtins.int
     RAGGED_DOT_DIMENSION_NUMBERS_FIELD_NUMBER: _builtins.int
     IOTA_COLLECTIVE_DEVICE_LIST_FIELD_NUMBER: _builtins.int
@@ -455,6 +456,7 @@ class HloInstructionProto(_message.Message):
     backend_config: _builtins.bytes
     """JSON. Newer versions keep it in the payload."""
     comparison_direction: _builtins.str
+    custom_call_api_version: _builtins.int
     @_builtins.property
     def shape(self) -> Global___ShapeProto: ...
     @_builtins.property
@@ -510,6 +512,7 @@ class HloInstructionProto(_message.Message):
         replica_groups: _abc.Iterable[Global___ReplicaGroup] | None = ...,
         precision_config: Global___PrecisionConfig | None = ...,
         comparison_direction: _builtins.str = ...,
+        custom_call_api_version: _builtins.int = ...,
         collective_device_list: Global___CollectiveDeviceList | None = ...,
         ragged_dot_dimension_numbers: Global___RaggedDotDimensionNumbers | None = ...,
         iota_collective_device_list: Global___IotaReplicaGroupList | None = ...,
@@ -518,7 +521,7 @@ class HloInstructionProto(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["backend_config_payload", b"backend_config_payload", "collective_device_list", b"collective_device_list", "convolution_dimension_numbers", b"convolution_dimension_numbers", "dot_dimension_numbers", b"dot_dimension_numbers", "iota_collective_device_list", b"iota_collective_device_list", "literal", b"literal", "mesh_axes_replica_group_list", b"mesh_axes_replica_group_list", "metadata", b"metadata", "precision_config", b"precision_config", "ragged_dot_dimension_numbers", b"ragged_dot_dimension_numbers", "shape", b"shape", "sharding", b"sharding", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_config", b"backend_config", "backend_config_payload", b"backend_config_payload", "called_computation_ids", b"called_computation_ids", "collective_device_list", b"collective_device_list", "comparison_direction", b"comparison_direction", "convolution_dimension_numbers", b"convolution_dimension_numbers", "custom_call_target", b"custom_call_target", "dot_dimension_numbers", b"dot_dimension_numbers", "fusion_kind", b"fusion_kind", "id", b"id", "iota_collective_device_list", b"iota_collective_device_list", "literal", b"literal", "mesh_axes_replica_group_list", b"mesh_axes_replica_group_list", "metadata", b"metadata", "name", b"name", "opcode", b"opcode", "operand_ids", b"operand_ids", "parameter_number", b"parameter_number", "precision_config", b"precision_config", "ragged_dot_dimension_numbers", b"ragged_dot_dimension_numbers", "replica_groups", b"replica_groups", "shape", b"shape", "sharding", b"sharding", "tuple_index", b"tuple_index", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_config", b"backend_config", "backend_config_payload", b"backend_config_payload", "called_computation_ids", b"called_computation_ids", "collective_device_list", b"collective_device_list", "comparison_direction", b"comparison_direction", "convolution_dimension_numbers", b"convolution_dimension_numbers", "custom_call_api_version", b"custom_call_api_version", "custom_call_target", b"custom_call_target", "dot_dimension_numbers", b"dot_dimension_numbers", "fusion_kind", b"fusion_kind", "id", b"id", "iota_collective_device_list", b"iota_collective_device_list", "literal", b"literal", "mesh_axes_replica_group_list", b"mesh_axes_replica_group_list", "metadata", b"metadata", "name", b"name", "opcode", b"opcode", "operand_ids", b"operand_ids", "parameter_number", b"parameter_number", "precision_config", b"precision_config", "ragged_dot_dimension_numbers", b"ragged_dot_dimension_numbers", "replica_groups", b"replica_groups", "shape", b"shape", "sharding", b"sharding", "tuple_index", b"tuple_index", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,9 +9,11 @@ from tpuprof_hooks._wire.hlo_pb2 import HloInstructionProto, ShapeProto
 
 OPCODES = frozenset(("dot", "scaled-dot", "ragged-dot", "convolution", "custom-call"))
 
-# XLA's own markers and helpers, sorts, norms, random bits, and calls back to the host.
+# XLA's own markers and helpers are named so. A user's kernel may be too, but goes through the FFI.
+_XLA_HELPER, _FFI_API = re.compile(r"[A-Z][A-Za-z0-9]*$"), 4
+# Sorts, norms, random bits, and calls back to the host.
 _NO_MATMULS = re.compile(
-    r"[A-Z][A-Za-z0-9]*$|__cub\$|xla\.gpu\.ext\.cub|__cudnn\$norm|__nccl|(cu|hip)_threefry"
+    r"__cub\$|xla\.gpu\.ext\.cub|__cudnn\$norm|__nccl|(cu|hip)_threefry"
     r"|xla_\w*python_\w*callback|annotate_device_placement"
 )
 _GEMM = re.compile(r"__cublas\$(gemm|lt\$matmul(\$f8|\$mx)?)$")
@@ -68,7 +70,8 @@ def _count(
         case "convolution":
             return _convolution(op, operands[0], operands[1], result, is_weight)
     target = op.custom_call_target
-    if _NO_MATMULS.match(target):
+    is_xla_s_own = _XLA_HELPER.match(target) and op.custom_call_api_version != _FFI_API
+    if is_xla_s_own or _NO_MATMULS.match(target):
         return 0
     if _GEMM.match(target):
         return _dot(operands[0], result, _integers(_CONTRACTED, config))
