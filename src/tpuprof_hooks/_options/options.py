@@ -231,7 +231,8 @@ def resolve(given: Mapping[str, Any]) -> Options:
     """Options from keywords, flags, the environment or else the defaults. Raises OptionError."""
     fields = {f.name: f for f in dataclasses.fields(Options)}
     _check_names(given, fields)
-    values, typed = {}, {}
+    values = {}
+    typed: dict[str, Any] = {}
     for name, spec in fields.items():
         label, value = name, given.get(name)
         # For `address`, None is a choice: no server.
