@@ -94,6 +94,36 @@ def test_only_host_work_that_computes_slows_the_ops(kind, training_cpu_s, crowdi
     assert lost_ms([finding]) == {kind: 200 + crowding_ms}
 
 
+def saving_once(beside_ms, idle_ms=20):
+    """Ten steps whose op takes 10 ms. Four of those ops run beside a save, and take `beside_ms`."""
+    job = ScriptedJob()
+    for number in job.steps(10):
+        is_beside = 103 <= number <= 106
+        job.call(beside_ms if is_beside else 10, host_ms=0.0001)
+        if number == 106:
+            job.be_at(Place("user", SAVER), job.device_done - job.now + idle_ms, samples=20)
+        if number == 106 or not is_beside:
+            job.let_the_device_finish()
+    return job
+
+
+@pytest.mark.parametrize(("beside_ms", "idle_ms"), [(20, 20), (15, 60)])
+def test_a_stall_also_costs_what_the_same_ops_take_longer_beside_it(beside_ms, idle_ms):
+    (finding,) = saving_once(beside_ms, idle_ms).findings(cores=2, process_cpu_s=0.3)
+    slowed_ms = 4 * (beside_ms - 10)
+    assert (lost_ms([finding]), finding.source) == ({"host_stall": idle_ms + slowed_ms}, SAVER)
+    assert finding.details["crowding_s"] == pytest.approx(slowed_ms / 1000, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("beside_ms", "idle_ms", "cores"),
+    [(12, 20, 2), (20, 5, 2), (20, 20, 8)],
+    ids=["within the noise", "the device hardly idles", "cores to spare"],
+)
+def test_slower_ops_alone_make_no_stall(beside_ms, idle_ms, cores):
+    assert saving_once(beside_ms, idle_ms).findings(cores=cores, process_cpu_s=0.3) == []
+
+
 def test_a_sampled_wait_lasts_until_the_device_is_done():
     job = ScriptedJob()
     for _ in job.steps(10):

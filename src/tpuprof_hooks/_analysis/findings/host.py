@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tpuprof_hooks import _libraries
+from tpuprof_hooks._analysis.findings import crowding
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds, named
 from tpuprof_hooks._analysis.intervals import Intervals
 from tpuprof_hooks._analysis.samples import function_of, grouped
@@ -21,22 +22,23 @@ def host_stall(thresholds: Thresholds) -> Iterator[Finding]:
     for key in (function_of, lambda place: place.task or function_of(place)):
         left = thresholds.unclaimed(timeline.exposed(host.user))
         for place, time in grouped(host.owners, left, key):
-            if thresholds.matters(lost := thresholds.lost(time)):
-                idiom = _libraries.idiom(place.idiom)
-                what = f"with the device idle, in {named(place)}"
-                what += f": {idiom.reason}" if idiom.reason else ""
-                thresholds.claim(time)
-                advice = idiom.advice or _stall_advice(place)
-                own = Intervals.union(t for p, t in host.owners.items() if key(p) == key(place))
-                yield thresholds.finding(
-                    "host_stall",
-                    lost,
-                    what,
-                    advice,
-                    place.source,
-                    warning=is_loop,
-                    crowded=thresholds.crowding(own & host.user),
-                )
+            lost = thresholds.lost(time)
+            if not ((matters := thresholds.matters(lost)) or thresholds.has_burst(lost)):
+                continue
+            own = Intervals.union(t for p, t in host.owners.items() if key(p) == key(place))
+            slowed = crowding.measured(timeline, own & host.user)
+            # The ops that it slowed may be earlier steps', but they are part of each stall's cost.
+            if not (matters or thresholds.matters(lost * (1 + slowed.sum() / lost.sum()))):
+                continue
+            idiom = _libraries.idiom(place.idiom)
+            what = f"with the device idle, in {named(place)}"
+            what += f": {idiom.reason}" if idiom.reason else ""
+            thresholds.claim(time)
+            advice = idiom.advice or _stall_advice(place)
+            crowded = slowed if slowed.any() else crowding.estimated(timeline, own & host.user)
+            yield thresholds.finding(
+                "host_stall", lost, what, advice, place.source, warning=is_loop, crowded=crowded
+            )
     unknown = thresholds.unclaimed(timeline.exposed(host.unknown))
     if (
         is_loop

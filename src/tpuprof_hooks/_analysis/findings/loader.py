@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tpuprof_hooks import _libraries
+from tpuprof_hooks._analysis.findings import crowding
 from tpuprof_hooks._analysis.findings.contention import gil_holder
 from tpuprof_hooks._analysis.findings.pipeline import slow_stage
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds, named
@@ -75,7 +76,7 @@ def input_bound(thresholds: Thresholds) -> Iterator[Finding]:
     if loader.source and not loader.is_own:
         what += f"{',' * ('cause' in details)} at {loader.source}"
     thresholds.claim(waits)
-    crowded = thresholds.crowding(host.input)
+    crowded = crowding.estimated(timeline, host.input)
     yield thresholds.finding(
         "input_bound", lost, what, advice, loader.source, details=details, crowded=crowded
     )

@@ -25,8 +25,8 @@ _SMALL_STEADY_S, _SMALL_STEADY_SHARE = 0.001, 0.40
 _BURST_S, _FEWEST_BURSTS = 0.015, 3
 _NOTICEABLE_S = 0.001
 _FEWEST_LATER = 4
-# The cores are full from this share on. What host work takes from the ops counts from this share.
-_FULL, _CROWDED_SHARE = 0.7, 0.1
+# What host work takes from a CPU's ops counts from this share of the loss on.
+_CROWDED_SHARE = 0.1
 
 
 class Thresholds:
@@ -68,25 +68,8 @@ class Thresholds:
         """How long the devices waited for some host time, in each entry."""
         return self.without_refills(self.timeline.per_entry(self.timeline.exposed(time)))
 
-    def crowding(self, work: Intervals, cpu_share: float | None = None) -> Floats:
-        """What host work takes from the ops that it overlaps, on a CPU that has no core to spare.
-
-        `cpu_share` is how much of it computes. By default that is the training thread's figure.
-        """
-        timeline, host, seen = self.timeline, self.host, self.timeline.profile.observations
-        busy_s = timeline.busy.seconds
-        if not (timeline.on_cpu and busy_s and seen and seen.cores and seen.process_cpu_s):
-            return np.zeros(len(self._counts))
-        overlap = (work & timeline.busy) - host.paused
-        own_s, seen_share = seen.training_cpu_s or 0, 1.0
-        if cpu_share is None:
-            cpu_share = min(own_s / ((host.input | host.user | work).seconds or 1), 1)
-            # A sample stands for the time before it, which may have been a wait for those ops.
-            counts = (host.samples.counts_in(time).items() for time in (overlap, work))
-            inside, total = (sum(n for p, n in each if p.activity != "sync") for each in counts)
-            seen_share = min(inside * work.seconds / (total * overlap.seconds), 1) if inside else 0
-        is_full = (seen.process_cpu_s - own_s) / busy_s + cpu_share >= _FULL * seen.cores > 0
-        return timeline.per_entry(overlap) * (is_full * seen_share * max(cpu_share, 0) / seen.cores)
+    def has_burst(self, lost: Floats) -> bool:
+        return bool((lost >= _BURST_S).any())
 
     def without_refills(self, lost: Floats) -> Floats:
         """A loss without what an empty queue adds to it.

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tpuprof_hooks import _libraries
+from tpuprof_hooks._analysis.findings import crowding
 from tpuprof_hooks._analysis.findings.contention import gil_holder
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds, named
 from tpuprof_hooks._analysis.intervals import Floats
@@ -31,7 +32,8 @@ def host_transfer(thresholds: Thresholds) -> Iterator[Finding]:
         cause = host.to_device | queued if is_sent else copying
         crowded = np.zeros(len(lost))
         if is_sent:
-            crowded = thresholds.crowding(queued, 1) + thresholds.crowding(host.to_device - queued)
+            crowded = crowding.estimated(timeline, queued, 1)
+            crowded += crowding.estimated(timeline, host.to_device - queued)
         if thresholds.matters_with(lost + crowded, cause):
             seen_in = time | (cause & timeline.busy) if crowded.any() else time
             own = seen_in & host.to_device if is_sent else time
