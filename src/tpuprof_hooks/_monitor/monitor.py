@@ -1,5 +1,6 @@
 """Watches the whole run by reading the event log, on a thread of its own."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -55,6 +56,7 @@ class Monitor:
         self._recent: deque[Event] = deque(maxlen=_MOST_EVENTS_PER_STEP)
         self._was_capturing = self._is_over = False
         self._published = self._memory_read = monotonic()
+        self._ticked = -math.inf
         self._input_s: float | None = None
         self._gc_s = 0.0
         self.state = "waiting"
@@ -101,6 +103,11 @@ class Monitor:
         if self._is_over:
             return _BATCH_S
         steps, now = self._probes.steps, monotonic()
+        # What we do during a recording is in its figures, so even a young run is read slowly then.
+        if self._probes.sampler.is_recording and now < self._ticked + _LATER_BATCH_S:
+            self._was_capturing = True
+            return self._ticked + _LATER_BATCH_S - now
+        self._ticked = now
         self._read_log()
         self._probes.sampler.usual_s = usual_s = self.step_time_s or 0.0
         with self._accounting:
