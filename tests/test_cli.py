@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -181,6 +182,13 @@ def test_a_summary_is_known_by_its_content(hosts, name, store, capsys):
     Path(name).write_bytes(store(printed))
     assert run(capsys, "summarize", name, "--json") == (0, printed, "")
     assert run(capsys, "diff", name, "logs", "--fail-over", 0)[0] == 0
+
+
+def test_a_summary_can_come_through_a_pipe(capsys):
+    printed = run(capsys, "summarize", saved(tpu_space(), "host.xplane.pb"), "--json")[1]
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_text, args=(printed,), daemon=True).start()
+    assert run(capsys, "summarize", "pipe", "--json") == (0, printed, "")
 
 
 def test_a_capture_is_known_by_its_content_even_if_it_begins_like_json():

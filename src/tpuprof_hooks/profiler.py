@@ -1,10 +1,12 @@
 """The front door for hand-written loops."""
 
 import contextlib
+import functools
+import inspect
 import sys
 import threading
-from collections.abc import Iterable, Iterator
-from typing import Any, Self, SupportsIndex, TypeVar, Unpack
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, SupportsIndex, TypeVar, Unpack, cast
 
 from tpuprof_hooks._options.options import Keywords, resolve_unless_disabled, with_options_doc
 from tpuprof_hooks._run.iterator import counted
@@ -16,6 +18,7 @@ from tpuprof_hooks.errors import OptionError
 from tpuprof_hooks.summary import Capture
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _open_phases = threading.local()
 
@@ -123,14 +126,51 @@ class phase(contextlib.ContextDecorator):
             raise OptionError(f'phase({name!r}): give it a name, as in @phase("eval").')
         self._name = str(name) or "phase"
 
+    def __call__(self, function: F) -> F:
+        """A coroutine or a generator does its work after the call that makes it."""
+        if inspect.isasyncgenfunction(function):
+            raise OptionError(
+                f"@phase({self._name!r}) cannot decorate an async generator. "
+                "Write `with phase(...)` inside it."
+            )
+
+        async def awaiting(*arguments: Any, **keywords: Any) -> Any:
+            with self._open():
+                return await function(*arguments, **keywords)
+
+        def yielding(*arguments: Any, **keywords: Any) -> Any:
+            # What the caller does with each item is outside the phase, and we keep none alive.
+            generator = function(*arguments, **keywords)
+            resume, sent = generator.send, None
+            while True:
+                try:
+                    with self._open():
+                        ready = [resume(sent)]
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, sent = generator.send, (yield ready.pop())
+                except BaseException as error:
+                    resume, sent = generator.throw, error
+
+        if inspect.iscoroutinefunction(function):
+            return cast(F, functools.wraps(function)(awaiting))
+        if inspect.isgeneratorfunction(function):
+            return cast(F, functools.wraps(function)(yielding))
+        return super().__call__(function)
+
+    def _open(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for run in list(OPEN_RUNS):
+            stack.enter_context(run.phase(self._name))
+        return stack
+
     def _entries(self) -> list[contextlib.ExitStack]:
         """Kept outside this object, so that a decorated function can be pickled."""
         return vars(_open_phases).setdefault(self._name, [])  # type: ignore[no-any-return]
 
     def __enter__(self) -> None:
-        self._entries().append(stack := contextlib.ExitStack())
-        for run in list(OPEN_RUNS):
-            stack.enter_context(run.phase(self._name))
+        self._entries().append(self._open())
 
     def __exit__(self, *_: Any) -> None:
         if entries := self._entries():

@@ -113,14 +113,44 @@ def test_a_stall_also_costs_what_the_same_ops_take_longer_beside_it(beside_ms, i
     slowed_ms = 4 * (beside_ms - 10)
     assert (lost_ms([finding]), finding.source) == ({"host_stall": idle_ms + slowed_ms}, SAVER)
     assert finding.details["crowding_s"] == pytest.approx(slowed_ms / 1000, rel=0.01)
+    assert (finding.severity, finding.steps) == ("warning", (106,))
+
+
+def test_hidden_work_that_slows_the_ops_is_mentioned():
+    (finding,) = saving_once(30, idle_ms=0).findings(cores=2, process_cpu_s=0.4)
+    assert (lost_ms([finding]), finding.source) == ({"host_stall": 80}, SAVER)
+    assert finding.severity == "info"
+    assert "in ops slowed by sharing the cores with save" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("queue_s", "callee", "reads", "severity"),
+    [
+        (0.3, "time.sleep", False, "info"),
+        (0.1, "time.sleep", False, "warning"),
+        (0.3, "time.sleep", True, "warning"),
+        (0.3, "numpy.save", False, "warning"),
+    ],
+)
+def test_a_stall_that_only_our_fence_shows_is_no_warning(queue_s, callee, reads, severity):
+    job = ScriptedJob()
+    for number in job.steps(10):
+        job.call(30)
+        if number == 100:
+            if reads:
+                job.read_result()
+            job.be_at(Place("user", SAVER, callee=callee), 200, samples=20)
+    (finding,) = job.findings(queue_s=queue_s)
+    assert (finding.kind, finding.severity) == ("host_stall", severity)
+    assert ("our fence had emptied a queue of 300 ms" in finding.message) == (severity == "info")
 
 
 @pytest.mark.parametrize(
     ("beside_ms", "idle_ms", "cores"),
-    [(12, 20, 2), (20, 5, 2), (20, 20, 8)],
-    ids=["within the noise", "the device hardly idles", "cores to spare"],
+    [(12, 20, 2), (20, 20, 8)],
+    ids=["within the noise", "cores to spare"],
 )
-def test_slower_ops_alone_make_no_stall(beside_ms, idle_ms, cores):
+def test_ops_are_not_counted_as_slowed_without_clear_evidence(beside_ms, idle_ms, cores):
     assert saving_once(beside_ms, idle_ms).findings(cores=cores, process_cpu_s=0.3) == []
 
 

@@ -50,6 +50,34 @@ def test_another_threads_device_hides_no_wait(is_called):
     assert [(f.kind, round(f.lost_time_s, 3)) for f in job.findings()] == [("input_bound", 0.18)]
 
 
+@pytest.mark.parametrize("began_ms", [-1, 0.5])
+def test_another_threads_program_on_the_same_device_is_not_the_steps_work(began_ms):
+    job = ScriptedJob()
+    job.work(2)
+    if began_ms > 0:
+        job.now += 0.2
+        job.call_elsewhere("evaluate")
+    job.run("evaluate", 2 + began_ms, 239)
+    loop(job, load_ms=30)
+    summary = summarize(job.save())
+    parts = {(round(s.device_s, 3), round(s.input_wait_s, 3)) for s in summary.steps}
+    assert parts == {(0.009, 0.03)}
+    assert [(f.kind, round(f.lost_time_s, 3)) for f in job.findings()] == [("input_bound", 0.18)]
+    assert "jit_evaluate" in {op.program for op in summary.ops}
+
+
+def test_waiting_behind_another_threads_program_is_named():
+    job = ScriptedJob()
+    for _ in job.steps(6):
+        job.call_elsewhere("evaluate")
+        job.enqueue(21, "evaluate")
+        job.call(9)
+        job.let_the_device_finish()
+    (finding,) = job.findings()
+    assert finding.details["other_thread_s"] == pytest.approx(0.12)
+    assert "behind another thread's programs" in finding.message
+
+
 def test_the_main_function_on_two_threads_cannot_be_timed():
     job = ScriptedJob()
     loop(job, lambda _: (job.call_elsewhere("step"), job.enqueue(9)))

@@ -115,7 +115,7 @@ def test_we_give_way_to_pgle_and_ignore_another_thread_s_programs():
         jax.config.update("jax_enable_pgle", True)
         late = jax.jit(lambda x: x + 1)
         with tpuprof_hooks.capture(steps=(1, 6)) as profiler:
-            for number in profiler.iterate(range(9)):
+            for number in profiler.iterate(range(12)):
                 weights = late(weights) if number >= 4 else weights
         print(json.dumps([was_pending, [s.duration_s for s in steps], len(profiler.captures)]))
     """)
@@ -124,6 +124,7 @@ def test_we_give_way_to_pgle_and_ignore_another_thread_s_programs():
     assert (was_pending, len(durations), captures) == (True, 4, 1)
     assert min(durations) >= 0.05
     assert done.stderr.count("tpuprof: another profiler started") == 1
+    assert "recompiled" not in done.stderr
 
 
 def test_tensorflow_s_fence_keeps_to_its_limit(monkeypatch):

@@ -1,5 +1,6 @@
 """`iterate()` is the loader's own iterator, and its steps are true or null."""
 
+import asyncio
 import collections
 import contextlib
 import copy
@@ -211,6 +212,19 @@ def buffered(profiler, work):
         work()
 
 
+def mapped(profiler, work):
+    with ThreadPoolExecutor(1) as pool:
+        for _ in pool.map(str, profiler.iterate(range(12))):
+            work()
+
+
+def anew_in_each_step(profiler, work):
+    numbers = itertools.count()
+    for _ in range(30):
+        next(profiler.iterate(numbers))
+        work()
+
+
 def work_on_another_thread(profiler, work):
     for _ in profiler.iterate(range(12)):
         on_thread(work)
@@ -225,6 +239,8 @@ def work_on_another_thread(profiler, work):
         (prefetched_generator, "profiler.iterate(prefetch(loader))"),
         (from_two_threads, "on one of them only"),
         (buffered, "Put iterate() around it"),
+        (mapped, "Put iterate() around it"),
+        (anew_in_each_step, "Make one before the loop"),
         (work_on_another_thread, "on that thread"),
     ],
 )
@@ -373,6 +389,71 @@ def test_blocks_after_an_iterator_that_was_left_open_are_steps():
         return left_open
 
     assert counted(loop) == ([0, 2, 3, 4], None)  # The first block looks like part of step 0.
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_a_peek_and_slices_of_one_iterator_are_steps(length):
+    def loop(profiler):
+        next(profiler.iterate(numbers := itertools.count()))
+        for _ in range(4 // length):
+            for _ in itertools.islice(profiler.iterate(numbers), length):
+                pass
+
+    assert counted(loop) == ([0, 1, 2, 3, 4], None)
+
+
+def test_a_phase_covers_a_coroutine_s_and_a_generator_s_own_work():
+    @tpuprof_hooks.phase("save")
+    async def save():
+        await asyncio.sleep(0.1)
+        return "saved"
+
+    @tpuprof_hooks.phase("eval")
+    def results():
+        time.sleep(0.1)
+        yield
+
+    weights = initial()
+    with tpuprof_hooks.capture(steps=(0, 2), address=None) as profiler:
+        for number in profiler.iterate(range(3)):
+            if number == 0:
+                assert asyncio.run(save()) == "saved"
+            for _ in results() if number == 1 else ():
+                time.sleep(0.1)
+            train_step(weights).block_until_ready()
+    saving, evaluating, plain = profiler.captures[0].summary.steps
+    assert [step.paused_s >= 0.1 for step in (saving, evaluating, plain)] == [True, True, False]
+    assert evaluating.duration_s - evaluating.paused_s >= 0.1
+
+
+def test_a_generator_with_a_phase_behaves_as_without():
+    def echo(log):
+        try:
+            log.append((yield 1))
+            yield 2
+        except KeyError:
+            yield 3
+        finally:
+            log.append("closed")
+        return 4
+
+    def outcomes(function):
+        first, second = function(log := []), function(log)
+        seen = [next(first), first.send("a"), first.throw(KeyError()), next(second), second.close()]
+        with pytest.raises(StopIteration) as stop:
+            next(first)
+        return seen, stop.value.value, log
+
+    expected = [1, 2, 3, 1, None], 4, ["a", "closed", "closed"]
+    assert outcomes(tpuprof_hooks.phase("eval")(echo)) == outcomes(echo) == expected
+
+
+def test_a_phase_refuses_an_async_generator():
+    async def stream():
+        yield
+
+    with pytest.raises(tpuprof_hooks.OptionError, match="inside it"):
+        tpuprof_hooks.phase("eval")(stream)
 
 
 def test_a_profiler_and_a_phase_can_be_copied_while_in_use():

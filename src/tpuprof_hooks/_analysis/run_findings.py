@@ -18,7 +18,7 @@ from tpuprof_hooks.summary import Finding, FindingKind
 _SHARE, _LEAST_S, _LEAST_STEP_S = 0.1, 0.2, 0.001
 # A program is large from this many ops, if this share of them come from one line.
 _LARGE_OPS, _ONE_LINE, _LONG_COMPILE_S = 1000, 0.3, 1.0
-_CAPTURE = "A capture of some steps tells more."
+_CAPTURE = "Where it costs 2 ms a step or more, a capture tells more."
 
 
 def findings(

@@ -50,7 +50,7 @@ def summarize(
     """
     with _naming(os.fspath(path)):
         place = Location.parse(path)
-        folder = None if place.is_file() else _latest_session(place)
+        folder = None if place.is_file() or _pipe(place) else _latest_session(place)
     if folder is None:
         return _read(place, progress)
     files = _files_by_host(folder)
@@ -152,11 +152,15 @@ def _content(file: Location) -> Content:
     too_large = CaptureError(f"it is over {units.size(MOST_BYTES)}, which protobuf cannot read")
     if (size := file.size()) > MOST_BYTES:
         raise too_large
-    data = (
-        _mapped(file.where)
-        if size > _MAPPED_BYTES and isinstance(file.where, Path)
-        else file.read()
-    )
+    data: Content
+    if pipe := _pipe(file):
+        with pipe.open("rb") as stream:
+            if len(data := stream.read(MOST_BYTES + 1)) > MOST_BYTES:
+                raise too_large
+    elif size > _MAPPED_BYTES and isinstance(file.where, Path):
+        data = _mapped(file.where)
+    else:
+        data = file.read()
     if data[:2] == b"\x1f\x8b":
         unpacked = io.BytesIO()
         try:
@@ -169,6 +173,11 @@ def _content(file: Location) -> Content:
             raise CaptureError("the gzip file is cut short or damaged") from None
         data = unpacked.getvalue()
     return data
+
+
+def _pipe(file: Location) -> Path | None:
+    """Such as /dev/stdin, or the shell's <(command)."""
+    return file.where if isinstance(file.where, Path) and file.where.is_fifo() else None
 
 
 def _mapped(path: Path) -> Content:

@@ -32,8 +32,9 @@ class Steps:
     inferred: bool = False
     # When a device had work in hand, running or queued. The host is not to blame for that time.
     queued: Intervals = Intervals.of()  # noqa: RUF009
-    # The devices that only other threads used.
+    # The devices that only other threads used, and the keys of the programs that only they ran.
     foreign_devices: frozenset[str] = frozenset()
+    foreign_programs: frozenset[str] = frozenset()
     # Why the loop's steps could not be timed, and what to write instead.
     problem: str | None = None
 
@@ -58,10 +59,14 @@ def find_steps(profile: Profile) -> Steps:
     none = Steps([], [], whole, whole, problem=seen.steps_problem if seen else None)
     if marked and not none.problem:
         threads = Threads(profile, marked.edges, dispatches)
-        own, foreign = threads.own(), threads.foreign_devices()
+        own, devices, programs = (
+            threads.own(),
+            threads.foreign_devices(),
+            threads.foreign_programs(),
+        )
         none = replace(none, problem=threads.problem(marked.numbers[0]))
     else:
-        foreign = frozenset()
+        devices = programs = frozenset()
     if none.problem:
         return none
     steps = None
@@ -78,7 +83,8 @@ def find_steps(profile: Profile) -> Steps:
             finished = max((int(each.end.max()) for each in work), default=profile.end)
             steps.edges[-1] = max(steps.edges[-1], min(finished, profile.end))
     steps = steps or (not is_marked and _inferred(profile, own)) or none
-    return replace(steps, queued=Intervals.union(map(_queued, own)), foreign_devices=foreign)
+    queued = Intervals.union(map(_queued, own))
+    return replace(steps, queued=queued, foreign_devices=devices, foreign_programs=programs)
 
 
 def _observed_marks(profile: Profile) -> Steps | None:

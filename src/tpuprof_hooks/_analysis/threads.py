@@ -38,6 +38,16 @@ class Threads:
         devices = (d.device for d in self._dispatches)
         return frozenset(name for name in devices if name.partition(" ")[0] not in chips)
 
+    def foreign_programs(self) -> frozenset[str]:
+        """The keys of those that only other threads called, or that ran on through our fence."""
+        own = {d.key for d in self.own()}
+        return frozenset(
+            d.key
+            for d in self._dispatches
+            if not (d.key in own or len(d.call_start))
+            and (d.key in self._elsewhere or d.runs.start[0] < self._edges[0])
+        )
+
     def problem(self, first_number: int) -> str | None:
         """What in the trace shows that our marks are not the training loop's steps."""
         seen = self._profile.observations

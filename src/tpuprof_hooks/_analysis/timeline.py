@@ -9,6 +9,7 @@ from tpuprof_hooks._analysis.intervals import PS_PER_S, Floats, Intervals
 from tpuprof_hooks._analysis.profile import Profile
 from tpuprof_hooks._analysis.steps import find_steps
 from tpuprof_hooks._analysis.work import DeviceWork, Transfer
+from tpuprof_hooks._model.programs import program_key
 
 
 class Timeline:
@@ -20,7 +21,8 @@ class Timeline:
         self.edges = self.steps.edges
         self.durations = np.diff(self.edges) / PS_PER_S
         self.span = Intervals.of(self.edges[:1], self.edges[-1:])
-        self.devices = [d for d in profile.devices if d.name not in self.steps.foreign_devices]
+        # The loop's own work, and when its devices ran other threads' programs.
+        self.devices, self.foreign = self._own_work()
         self.busy = Intervals.union(device.busy for device in self.devices)
         self.collective, self.transfers, self.own_waits = self._exposed_waits()
         # The busy time in which the devices did nothing but wait for the host.
@@ -37,6 +39,14 @@ class Timeline:
         ran_nothing = would_show_ops and len(self.steps) and len(self.host.timed_input)
         is_known = profile.devices or (ran_nothing and not profile.accelerator_missing)
         self.starved = self.span - occupied if is_known else None
+
+    def _own_work(self) -> tuple[list[DeviceWork], Intervals]:
+        devices = [d for d in self.profile.devices if d.name not in self.steps.foreign_devices]
+        if not (keys := self.steps.foreign_programs):
+            return devices, Intervals.of()
+        is_foreign = self.profile.ops.where(lambda op: program_key(op.program or "") in keys)
+        foreign = Intervals.union(device.time_of(is_foreign) for device in devices)
+        return [device.where(~is_foreign[device.op]) for device in devices], foreign
 
     def _waits_for_python(self) -> Intervals:
         ops = self.profile.ops

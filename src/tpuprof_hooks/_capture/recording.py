@@ -78,7 +78,7 @@ class Recording:
         self._annotation: Any = None
         self._error: Exception | None = None
         self._problems: tuple[str, ...] = ()
-        self._end = 0.0
+        self._end = self._queue_s = 0.0
         self._last_step_end: float | None = None
         self._is_drained = self._ends_with_step = self._training_waits = False
         self._thread = Background("recording", console, "record", self._advance)
@@ -121,15 +121,18 @@ class Recording:
 
     def fence(self, limit_s: float | None = None) -> bool:
         """Wait until the device has done the training thread's work, and say whether it has."""
-        state, deadline = self.state, monotonic() + (limit_s or self._options.max_duration_secs)
+        state, began = self.state, monotonic()
+        deadline, is_done = began + (limit_s or self._options.max_duration_secs), False
 
         def go_on() -> bool:
             return self.state is state and monotonic() < deadline
 
         with self._console.guard("wait for the device"):
             root = self._probes.stacks.thread.root
-            return all(framework.fence(go_on, root) for framework in self._frameworks)
-        return False
+            is_done = all(framework.fence(go_on, root) for framework in self._frameworks)
+        if self.first_step is None:
+            self._queue_s = max(self._queue_s, monotonic() - began)
+        return is_done
 
     def finish(self, problem: str | None = None, fence_s: float | None = None) -> None:
         """Wait for queued work, and then end."""
@@ -303,6 +306,7 @@ class Recording:
             trigger=self.plan.trigger,
             framework=framework,
             windowed=self.window is not None,
+            queue_s=self._queue_s,
             drained=self._is_drained,
             ends_with_step=self._ends_with_step and all(mark.end_ns for mark in seen.steps),
             devices=frameworks.local_devices(framework),

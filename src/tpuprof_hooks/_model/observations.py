@@ -176,6 +176,8 @@ class Observations:
     framework: str | None = None
     # Steps were asked for, so what was recorded around them is not part of the capture.
     windowed: bool = False
+    # How long our opening fence waited, which is the work that the device had in hand.
+    queue_s: float = 0.0
     # All queued device work had finished at end_ns.
     drained: bool = False
     # The closing fence came right after the last step, so all work up to end_ns is the steps'.

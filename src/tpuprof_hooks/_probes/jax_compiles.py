@@ -164,7 +164,9 @@ class _Call:
         earlier = [(*key, placed) for code, placed in latest for key in traced if hash(key) == code]
         earlier = (earlier or [(*key, []) for key in traced if key != own])[: 2 * _COMPARED]
         was_compiled, latest[:] = bool(latest), [(hash(own), shardings), *latest[: _COMPARED - 1]]
-        unchanged = Recompile() if was_compiled and _TRACED not in shardings else None
+        # With PGLE, JAX compiles each function again once it has profiled it.
+        is_expected = _TRACED in shardings or sys.modules["jax"].config.jax_enable_pgle
+        unchanged = Recompile() if was_compiled and not is_expected else None
         if not earlier:
             return unchanged
         keys = self._keys()

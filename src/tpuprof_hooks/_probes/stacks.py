@@ -157,6 +157,8 @@ class StackReader:
 
     def reader_source(self, frame: FrameType) -> Source | None:
         """The iterator between the user's loop and `frame`, if there is one that may read ahead."""
+        if module_of(frame).partition(".")[0] in sys.stdlib_module_names:  # As Executor.map does.
+            return _source(frame.f_code, frame.f_lineno)
         for outer in itertools.islice(frames(frame), 4):
             if _iterates(outer.f_code) and not module_of(outer).startswith(_PROGRESS_BARS):
                 return _source(outer.f_code, outer.f_lineno)

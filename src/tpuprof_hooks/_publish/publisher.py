@@ -134,7 +134,8 @@ class Publisher:
             self._console.warn_once("analysis", f"a capture's tools did not finish: {failure}.")
         else:
             summary, made = bare_summary(raw.seen), {catalog.XPLANE}
-            finding = incomplete(f"Not analysed: {failure}.", "Run `tpuprof summarize` on it.")
+            advice = "If it lacked time or memory, run `tpuprof summarize` on it."
+            finding = incomplete(f"Not analysed: {failure}.", advice)
             summary = replace(summary, findings=(finding, *summary.findings))
             self._console.warn_once("analysis", f"a capture is saved but not analysed: {failure}.")
         statuses = {True: ToolStatus("ok"), False: ToolStatus("failed", failure)}

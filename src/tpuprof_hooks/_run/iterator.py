@@ -81,8 +81,7 @@ class CountedIterator:
     # At exit, this module's names may be gone before the iterator is.
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing() and (loop := _own(self, "_loop")):
-            # A Ctrl-C during a wait in here would be printed and lost.
-            loop.counter.leave(loop, may_wait=False)
+            loop.counter.drop(loop, sys._getframe().f_back)
 
     def __bool__(self) -> bool:
         return True

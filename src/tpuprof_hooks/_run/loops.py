@@ -4,6 +4,7 @@ Steps come from one source at a time: an iterator, or `step()` blocks, on one th
 takes over from one that was left open. If that one then comes back, the two are interleaved.
 """
 
+import dis
 import math
 import operator
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field, replace
 from threading import get_ident
 from time import monotonic
+from types import CodeType, FrameType
 from typing import Any, SupportsIndex
 
 from tpuprof_hooks._probes.stacks import awaited_by
@@ -31,6 +33,15 @@ _READ_AHEAD = (
     "another thread reads iterate() ahead of the loop. Call it on the training thread, and "
     "outermost: profiler.iterate(prefetch(loader))"
 )
+_ONE_FOR_EACH_STEP = (
+    "each step makes a new iterate(). Make one before the loop, and call next() on that"
+)
+
+_Line = tuple[CodeType, int]
+
+
+def _line(frame: FrameType) -> _Line:
+    return frame.f_code, frame.f_lineno
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +56,8 @@ class Loop:
     has_begun: bool = False
     # The number of its next step, if another source has taken over from it.
     displaced_at: int | None = None
+    # The line that first read it, and that item's step.
+    first_read: tuple[_Line, int] | None = None
 
 
 class StepCounter:
@@ -72,6 +85,8 @@ class StepCounter:
         self.given_number: SupportsIndex | None = None
         self._ignored_in: int | None = None
         self._is_loading = self._is_interleaved = False
+        # Where one call read the last loop once and dropped it, as next(iterate(loader)) does.
+        self._dropped_at: _Line | None = None
         self.run = run
 
     def warn_if_unentered(self) -> None:
@@ -106,6 +121,14 @@ class StepCounter:
             self._source, count = None, 0 if self._is_loading else None
             run.steps.end_loop(count, is_abandoned=get_ident() != self._thread, may_wait=may_wait)
             run.steps.pause(self)
+
+    def drop(self, loop: Loop, frame: FrameType | None) -> None:
+        """Its iterator is freed in `frame`. A Ctrl-C during a wait there would be lost."""
+        if loop is self._source and frame:
+            is_in_call = "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+            if is_in_call and loop.first_read == (_line(frame), self._number - self._per_call):
+                self._dropped_at = _line(frame)
+        self.leave(loop, may_wait=False)
 
     def end(self, *, is_cut_off: bool) -> None:
         """The block is over. An exception that leaves it has cut off the step that it came from."""
@@ -171,7 +194,10 @@ class StepCounter:
         self, old: "Loop | StepCounter | None", new: "Loop | StepCounter", run: Run
     ) -> None:
         steps, thread = run.steps, get_ident()
-        problem = self._problem_with(new, thread)
+        caller, dropped_at = sys._getframe(3 if new is self else 4), self._dropped_at
+        problem, self._dropped_at = self._problem_with(new, thread), None
+        if not problem and dropped_at == _line(caller):
+            problem = _ONE_FOR_EACH_STEP
         if old and thread != self._thread:
             self._displaced_threads.add(self._thread)
         elif isinstance(old, Loop):
@@ -181,19 +207,18 @@ class StepCounter:
             steps.end_loop(0 if self._is_loading else None, is_abandoned=old is not self)
         if problem:
             run.console.warn_once(problem, f"step times cannot be measured: {problem}.")
-            self._is_interleaved |= problem != _READ_AHEAD
+            self._is_interleaved |= problem in (_TWO_LOOPS, _TWO_THREADS)
             steps.doubt = problem, monotonic() if problem == _TWO_LOOPS else math.inf
         elif steps.doubt and not self._is_interleaved:
             steps.doubt = steps.doubt[0], min(steps.doubt[1], monotonic())
         probes, stacks = run.probes, run.probes.stacks
-        caller = sys._getframe(3 if new is self else 4)
         if problem != _READ_AHEAD:
             probes.follow_loop(caller)
         if isinstance(new, Loop):
             start = new.start if new.displaced_at is None else new.displaced_at
             new.start = new.displaced_at = None
             self._set_number(self._number if start is None else start, run)
-            probes.times_input = True
+            new.first_read, probes.times_input = (_line(caller), self._number), True
             loader = stacks.source_of(getattr(type(new.items), "__next__", None))
             loader, reader = loader or stacks.source_of(new.items), stacks.reader_source(caller)
             probes.user_code = replace(probes.user_code, loader=loader, reader=reader)

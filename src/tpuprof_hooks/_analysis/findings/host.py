@@ -7,17 +7,22 @@ from tpuprof_hooks._analysis.findings import crowding
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds, named
 from tpuprof_hooks._analysis.intervals import Intervals
 from tpuprof_hooks._analysis.samples import function_of, grouped
+from tpuprof_hooks._analysis.timeline import Timeline
 from tpuprof_hooks._model.observations import Place
+from tpuprof_hooks._util import units
 from tpuprof_hooks.summary import Finding
 
 # Collections are timed exactly, so a busy machine cannot fake a short one.
 _GC_BURST_S = 0.005
 _LONG_COLLECTION_S = 0.5
+# Work that is shorter than this share of the steps cannot take a tenth of them.
+_HIDDEN_SHARE = 0.1
 
 
 def host_stall(thresholds: Thresholds) -> Iterator[Finding]:
     timeline, host = thresholds.timeline, thresholds.host
     is_loop = bool(len(timeline.steps))  # Without one, there may be nothing to hold up.
+    named_already = Intervals.of()
     # A task may be spread over functions that are each too small to mention.
     for key in (function_of, lambda place: place.task or function_of(place)):
         left = thresholds.unclaimed(timeline.exposed(host.user))
@@ -30,15 +35,18 @@ def host_stall(thresholds: Thresholds) -> Iterator[Finding]:
             # The ops that it slowed may be earlier steps', but they are part of each stall's cost.
             if not (matters or thresholds.matters(lost * (1 + slowed.sum() / lost.sum()))):
                 continue
-            idiom = _libraries.idiom(place.idiom)
-            what = f"with the device idle, in {named(place)}"
-            what += f": {idiom.reason}" if idiom.reason else ""
             thresholds.claim(time)
-            advice = idiom.advice or _stall_advice(place)
+            named_already |= own
             crowded = slowed if slowed.any() else crowding.estimated(timeline, own & host.user)
+            what, advice = _described(place, "with the device idle, in")
+            if queue_s := _queue_that_would_hide(timeline, place, time):
+                what += f"; our fence had emptied a queue of {units.duration(queue_s)}"
+                advice = "That queue would have hidden it. To check, begin the window elsewhere."
+            warning = is_loop and not queue_s
             yield thresholds.finding(
-                "host_stall", lost, what, advice, place.source, warning=is_loop, crowded=crowded
+                "host_stall", lost, what, advice, place.source, warning=warning, crowded=crowded
             )
+    yield from _hidden_work(thresholds, host.user - named_already)
     unknown = thresholds.unclaimed(timeline.exposed(host.unknown))
     if (
         is_loop
@@ -49,6 +57,42 @@ def host_stall(thresholds: Thresholds) -> Iterator[Finding]:
         advice = "It may be a loader or a checkpoint. Capture with tpuprof_hooks to see the line."
         thresholds.claim(unknown)
         yield thresholds.finding("host_stall", lost, what, advice)
+
+
+def _hidden_work(thresholds: Thresholds, time: Intervals) -> Iterator[Finding]:
+    """On a CPU, work that leaves the device no idle time can still take its cores."""
+    timeline = thresholds.timeline
+    if not (timeline.on_cpu and len(timeline.steps)):
+        return
+    for place, own in grouped(timeline.host.owners, time & timeline.busy):
+        if thresholds.share(timeline.per_entry(own)) < _HIDDEN_SHARE:
+            return
+        slowed = crowding.measured(timeline, own)
+        if thresholds.matters(slowed):
+            what, advice = _described(place, "in ops slowed by sharing the cores with")
+            details = {"crowding_s": float(slowed.sum())}
+            yield thresholds.finding(
+                "host_stall", slowed, what, advice, place.source, warning=False, details=details
+            )
+
+
+def _queue_that_would_hide(timeline: Timeline, place: Place, idle: Intervals) -> float:
+    """The work that our opening fence waited for, if the stall would have fitted behind it.
+
+    A read would have waited for that work, and NumPy and libraries can read without a sign.
+    """
+    seen, host = timeline.profile.observations, timeline.host
+    so_far = Intervals.of(timeline.edges[:1], idle.end[-1:])
+    may_read = place.idiom or (place.callee or "").startswith("numpy.") or len(host.sync & so_far)
+    if not seen or may_read or timeline.exposed(so_far).seconds > seen.queue_s:
+        return 0.0
+    return seen.queue_s
+
+
+def _described(place: Place, lead: str) -> tuple[str, str]:
+    idiom = _libraries.idiom(place.idiom)
+    reason = f": {idiom.reason}" if idiom.reason else ""
+    return f"{lead} {named(place)}{reason}", idiom.advice or _stall_advice(place)
 
 
 def _stall_advice(place: Place) -> str:

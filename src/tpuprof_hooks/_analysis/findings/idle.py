@@ -24,6 +24,10 @@ _PLACES = {
     "host_code": ("in host code", "Make that work cheaper, or do it less often."),
     "transfer": ("in transfers", "Copy less to and from the host, or copy sooner."),
     "callback": ("in Python callbacks", "Take callbacks out of the step."),
+    "other_thread": (
+        "behind another thread's programs",
+        "Run those less often, or on another device.",
+    ),
     "launch": (
         "in short gaps between ops",
         "Use fewer, longer ops, as with a larger batch.",
@@ -63,7 +67,7 @@ def unexplained_idle(thresholds: Thresholds) -> Iterator[Finding]:
         return
     seconds = {place: float(part.sum()) for place, part in parts.items() if part.any()}
     # A CPU that has a program in hand is not idle: it runs the runtime, or another process.
-    excused = {*_KNOWN, "launch", "queued", "dispatch"} if on_cpu else {*_KNOWN}
+    excused = {*_KNOWN, "other_thread", "launch", "queued", "dispatch"} if on_cpu else {*_KNOWN}
     unknown_s = sum(s for place, s in seconds.items() if place not in excused)
     warning = (
         bool(thresholds.step_count)
@@ -102,6 +106,7 @@ def _parts(timeline: Timeline, idle: Intervals) -> dict[str, Floats]:
     claim("transfer", Intervals.union((*timeline.transfers.values(), copies)))
     for place, time in (("input", host.input), ("gc", host.gc), ("host_code", host.user)):
         claim(place, timeline.exposed(time))
+    claim("other_thread", timeline.foreign & timeline.steps.queued)
     # There is a gap for each op, so picking rows is much cheaper here than intersecting.
     is_short = busy.start[1:] - busy.end[:-1] < _LAUNCH_GAP_PS
     runs = np.flatnonzero(np.diff(is_short, prepend=False, append=False))

@@ -49,8 +49,10 @@ def incomplete_capture(profile: Profile, steps_problem: str | None) -> Iterator[
             "Record with host_tracer_level=2.",
         )
     else:
-        message = "No op ran while recording."
-        yield Finding("incomplete_capture", "info", message, "Capture while the job is training.")
+        message, advice = "No op ran while recording.", "Capture while the job is training."
+        if seen and seen.steps:
+            advice += " If list() or the like reads iterate() ahead, put iterate() around that."
+        yield Finding("incomplete_capture", "info", message, advice)
 
 
 def has_holes(profile: Profile) -> bool:

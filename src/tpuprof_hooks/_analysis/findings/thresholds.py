@@ -136,12 +136,14 @@ class Thresholds:
         crowded: Floats | None = None,
     ) -> Finding:
         """A finding whose message is the cost, such as "29.8 ms per step", and then `what`."""
+        own = lost  # The steps that have the cause, rather than those whose ops it slowed.
         if crowded is not None and crowded.sum() > _CROWDED_SHARE * lost.sum():
             lost = lost + crowded
             what += f"; {crowded.sum() / lost.sum():.0%} of that is ops slowed by sharing the cores"
             details = {**(details or {}), "crowding_s": float(crowded.sum())}
         marks, total_s = self.timeline.steps, float(lost.sum())
-        affected = (lost > 0) & (lost >= 0.25 * lost.mean())
+        own = own if own.sum() >= 0.25 * total_s else lost
+        affected = (own > 0) & (own >= 0.25 * own.mean())
         entries = zip(marks.numbers, marks.counts, affected.tolist(), strict=False)
         steps = tuple(
             n for first, count, hit in entries if hit for n in range(first, first + count)
