@@ -256,6 +256,8 @@ def test_a_capture_s_advice_about_the_loader_replaces_the_general_one():
     (without,), (known,) = (findings(job.entries(), 2, 10, captured=c) for c in ([], seen))
     assert without.advice.endswith("A capture of some steps tells more.")
     assert known.advice == "Map in parallel."
+    (of_quick_steps,) = findings(job.entries(), 2, 600)
+    assert "capture" not in of_quick_steps.advice
 
 
 def test_a_wait_inside_the_graph_is_what_a_step_lasts_beyond_its_gaps():

@@ -18,7 +18,8 @@ from tpuprof_hooks.summary import Finding, FindingKind
 _SHARE, _LEAST_S, _LEAST_STEP_S = 0.1, 0.2, 0.001
 # A program is large from this many ops, if this share of them come from one line.
 _LARGE_OPS, _ONE_LINE, _LONG_COMPILE_S = 1000, 0.3, 1.0
-_CAPTURE = "Where it costs 2 ms a step or more, a capture tells more."
+# A capture is quiet about a shorter wait in each step.
+_CAPTURED_STEP_S = 0.002
 
 
 def findings(
@@ -42,7 +43,7 @@ def findings(
             if (again := entry.repeat) and again.recompile and matters(entry.repeated_s, False):
                 found.append(_recompilation(entry, again, again.recompile))
         elif row.kind == "input" and matters(row.duration_s, True):
-            found.append(_input_bound(entry, has_workers, captured))
+            found.append(_input_bound(entry, step_count, has_workers, captured))
         elif row.kind in ("checkpoint", "host") and matters(row.duration_s, entry.is_regular):
             found.append(_other_work(entry))
     return tuple(sorted(found, key=lambda finding: -(finding.lost_time_s or 0)))
@@ -56,7 +57,9 @@ def _finding(kind: FindingKind, entry: Entry, advice: str) -> Finding:
     return Finding(kind, "warning", message, advice, (), row.duration_s, row.source, None, details)
 
 
-def _input_bound(entry: Entry, has_workers: bool, captured: Sequence[Finding]) -> Finding:
+def _input_bound(
+    entry: Entry, step_count: int, has_workers: bool, captured: Sequence[Finding]
+) -> Finding:
     if known := next((each for each in captured if each.kind == "input_bound"), None):
         return _finding("input_bound", entry, known.advice)  # It has seen inside the loader.
     place = entry.place
@@ -67,7 +70,9 @@ def _input_bound(entry: Entry, has_workers: bool, captured: Sequence[Finding]) -
         advice = loader.with_threads or "Make the loader's work cheaper, or add workers."
     else:
         advice = loader.advice or "Make loading cheaper, or do it in the background."
-    return _finding("input_bound", entry, f"{advice} {_CAPTURE}")
+    if entry.row.duration_s >= _CAPTURED_STEP_S * step_count:
+        advice += " A capture of some steps tells more."
+    return _finding("input_bound", entry, advice)
 
 
 def _other_work(entry: Entry) -> Finding:
