@@ -116,6 +116,29 @@ def test_a_stall_also_costs_what_the_same_ops_take_longer_beside_it(beside_ms, i
     assert (finding.severity, finding.steps) == ("warning", (106,))
 
 
+def test_a_compile_takes_a_core_from_the_ops_that_were_queued():
+    job = ScriptedJob()
+    for number in job.steps(10):
+        if number == 105:
+            job.compile(150)
+        job.call(10, host_ms=0.0001)
+    (finding,) = job.findings(cores=2, process_cpu_s=0.35, training_cpu_s=0.15)
+    assert (lost_ms([finding]), finding.steps) == ({"recompilation": 100 + 50 / 2}, (105,))
+
+
+def test_a_callback_s_own_ops_and_calls_are_part_of_its_stall_on_tensorflow():
+    job, place = ScriptedJob(), Place("user", SAVER, idiom="keras.callback")
+    for _ in job.steps(10):
+        job.run("step", job.now + 1, 8)
+        job._native("PjitFunction(step)", 10, IN_LOOP)
+        for _ in range(20):
+            job.run("assign", job.now + 0.5, 0.25)
+            job._native("PjitFunction(assign)", 1, place)
+    (finding,) = job.findings(framework="tensorflow")
+    assert lost_ms([finding]) == {"host_stall": 200}
+    assert "25% of that is its own ops" in finding.message
+
+
 def test_hidden_work_that_slows_the_ops_is_mentioned():
     (finding,) = saving_once(30, idle_ms=0).findings(cores=2, process_cpu_s=0.4)
     assert (lost_ms([finding]), finding.source) == ({"host_stall": 80}, SAVER)

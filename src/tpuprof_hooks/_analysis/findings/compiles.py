@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpuprof_hooks._analysis.activity import Timed
+from tpuprof_hooks._analysis.findings import crowding
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds
 from tpuprof_hooks._analysis.intervals import Intervals
 from tpuprof_hooks._analysis.profile import Profile
@@ -37,9 +38,8 @@ def recompilation(thresholds: Thresholds) -> Iterator[Finding]:
 
 def _finding(thresholds: Thresholds, events: list[Timed], is_habit: bool) -> Iterator[Finding]:
     timeline = thresholds.timeline
-    time = thresholds.unclaimed(
-        timeline.exposed(Intervals.covering(events) & thresholds.host.compile)
-    )
+    compiling = Intervals.covering(events) & thresholds.host.compile
+    time = thresholds.unclaimed(timeline.exposed(compiling))
     lost = timeline.per_entry(time)
     if not (is_habit or thresholds.is_noticeable(lost)):
         return
@@ -61,6 +61,7 @@ def _finding(thresholds: Thresholds, events: list[Timed], is_habit: bool) -> Ite
         *(lost, what, recompiles.advice(why, event.is_eager), event.source),
         warning=is_habit or thresholds.matters(lost),
         details={**details, "function": name, "count": len(events)},
+        crowded=None if timeline.runs_within_calls else crowding.estimated(timeline, compiling, 1),
     )
 
 

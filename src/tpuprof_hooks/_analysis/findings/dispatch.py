@@ -48,7 +48,9 @@ def debugging_flag(thresholds: Thresholds) -> Iterator[Finding]:
 def dispatch_bound(thresholds: Thresholds) -> Iterator[Finding]:
     timeline, host = thresholds.timeline, thresholds.host
     calls = timeline.profile.host.calls
-    count = int(median_of(host.call_counts(calls.start, timeline.steps.host_edges)))
+    # Those of a checkpoint or a callback are part of that stall.
+    own_calls = calls.start[~host.user.contains(calls.start)]
+    count = int(median_of(host.call_counts(own_calls, timeline.steps.host_edges)))
     # Launching the ops of an eager call is part of its cost, so queued time counts there.
     time = thresholds.unclaimed(host.dispatch)
     lost = timeline.per_entry(time)

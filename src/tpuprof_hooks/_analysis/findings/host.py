@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from tpuprof_hooks import _libraries
 from tpuprof_hooks._analysis.findings import crowding
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds, named
-from tpuprof_hooks._analysis.intervals import Intervals
+from tpuprof_hooks._analysis.intervals import Floats, Intervals
 from tpuprof_hooks._analysis.samples import function_of, grouped
 from tpuprof_hooks._analysis.timeline import Timeline
 from tpuprof_hooks._model.observations import Place
@@ -17,6 +19,8 @@ _GC_BURST_S = 0.005
 _LONG_COLLECTION_S = 0.5
 # Work that is shorter than this share of the steps cannot take a tenth of them.
 _HIDDEN_SHARE = 0.1
+# A stall's own ops are mentioned from this share of it on.
+_OWN_OPS_SHARE = 0.1
 
 
 def host_stall(thresholds: Thresholds) -> Iterator[Finding]:
@@ -31,21 +35,14 @@ def host_stall(thresholds: Thresholds) -> Iterator[Finding]:
             if not ((matters := thresholds.matters(lost)) or thresholds.has_burst(lost)):
                 continue
             own = Intervals.union(t for p, t in host.owners.items() if key(p) == key(place))
-            slowed = crowding.measured(timeline, own & host.user)
+            own &= host.user - named_already
+            slowed = crowding.measured(timeline, own)
             # The ops that it slowed may be earlier steps', but they are part of each stall's cost.
             if not (matters or thresholds.matters(lost * (1 + slowed.sum() / lost.sum()))):
                 continue
             thresholds.claim(time)
             named_already |= own
-            crowded = slowed if slowed.any() else crowding.estimated(timeline, own & host.user)
-            what, advice = _described(place, "with the device idle, in")
-            if queue_s := _queue_that_would_hide(timeline, place, time):
-                what += f"; our fence had emptied a queue of {units.duration(queue_s)}"
-                advice = "That queue would have hidden it. To check, begin the window elsewhere."
-            warning = is_loop and not queue_s
-            yield thresholds.finding(
-                "host_stall", lost, what, advice, place.source, warning=warning, crowded=crowded
-            )
+            yield _stall(thresholds, place, time, own, slowed)
     yield from _hidden_work(thresholds, host.user - named_already)
     unknown = thresholds.unclaimed(timeline.exposed(host.unknown))
     if (
@@ -57,6 +54,27 @@ def host_stall(thresholds: Thresholds) -> Iterator[Finding]:
         advice = "It may be a loader or a checkpoint. Capture with tpuprof_hooks to see the line."
         thresholds.claim(unknown)
         yield thresholds.finding("host_stall", lost, what, advice)
+
+
+def _stall(
+    thresholds: Thresholds, place: Place, idle: Intervals, own: Intervals, slowed: Floats
+) -> Finding:
+    """`own` is all of the work's time, and `idle` the part that the device waited for."""
+    timeline, lost = thresholds.timeline, thresholds.lost(idle)
+    crowded = slowed if slowed.any() else crowding.estimated(timeline, own)
+    what, advice = _described(place, "with the device idle, in")
+    if timeline.runs_within_calls:  # So no step runs beside it, and these ops are its own.
+        ops = timeline.per_entry(own & timeline.busy)
+        lost, crowded = lost + ops, np.zeros(len(lost))
+        if ops.sum() > _OWN_OPS_SHARE * lost.sum():
+            what += f"; {ops.sum() / lost.sum():.0%} of that is its own ops"
+    if queue_s := _queue_that_would_hide(timeline, place, idle):
+        what += f"; our fence had emptied a queue of {units.duration(queue_s)}"
+        advice = "That queue would have hidden it. To check, begin the window elsewhere."
+    warning = bool(len(timeline.steps)) and not queue_s
+    return thresholds.finding(
+        "host_stall", lost, what, advice, place.source, warning=warning, crowded=crowded
+    )
 
 
 def _hidden_work(thresholds: Thresholds, time: Intervals) -> Iterator[Finding]:
