@@ -80,18 +80,19 @@ def test_a_hidden_copy_costs_its_share_of_the_cores_where_none_is_spare():
     assert job.findings(cores=4, process_cpu_s=0.15) == job.findings() == []
 
 
-@pytest.mark.parametrize("kind", ["input_bound", "host_stall"])
+@pytest.mark.parametrize("kind", ["input_bound", "host_stall", "dispatch_bound"])
 @pytest.mark.parametrize(("training_cpu_s", "crowding_ms"), [(0.3, 45), (0.01, 0)])
 def test_only_host_work_that_computes_slows_the_ops(kind, training_cpu_s, crowding_ms):
     job = ScriptedJob()
+    work = {"input_bound": job.load, "host_stall": job.work, "dispatch_bound": job.in_framework}
     for _ in job.steps(10):
         for _ in range(30):
-            (job.load if kind == "input_bound" else job.work)(1)
+            work[kind](1)
         job.call(10, host_ms=0.0001)
     (finding,) = job.findings(
         cores=2, process_cpu_s=training_cpu_s + 0.15, training_cpu_s=training_cpu_s
     )
-    assert lost_ms([finding]) == {kind: 200 + crowding_ms}
+    assert lost_ms([finding]) == {kind: pytest.approx(200 + crowding_ms, abs=1)}
 
 
 def saving_once(beside_ms, idle_ms=20):

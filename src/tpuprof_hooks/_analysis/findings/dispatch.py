@@ -6,6 +6,7 @@ import numpy as np
 
 from tpuprof_hooks import _libraries
 from tpuprof_hooks._analysis.arrays import median_of
+from tpuprof_hooks._analysis.findings import crowding
 from tpuprof_hooks._analysis.findings.thresholds import Thresholds, named
 from tpuprof_hooks._analysis.intervals import Floats, Intervals
 from tpuprof_hooks._analysis.profile import Profile
@@ -73,6 +74,7 @@ def dispatch_bound(thresholds: Thresholds) -> Iterator[Finding]:
         *(lost, what, advice, place.source),
         warning=bool(len(timeline.steps)) and not is_usual,
         details={"cause": cause, "calls": count, "leaves": leaves},
+        crowded=None if timeline.runs_within_calls else crowding.estimated(timeline, host.dispatch),
     )
 
 
