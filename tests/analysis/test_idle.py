@@ -57,6 +57,22 @@ def test_a_finding_about_one_function_leaves_the_other_host_code_to_be_reported(
     assert lost == pytest.approx({"host_stall": 0.3, "unexplained_idle": 0.1}, rel=0.001)
 
 
+@pytest.mark.parametrize("functions", [1, 3])
+def test_a_stall_that_is_too_short_for_a_warning_still_has_its_line(functions):
+    job = ScriptedJob()
+    sources = [Source("/project/hooks.py", line, f"hook{line}") for line in range(functions)]
+    for number, _ in enumerate(job.steps(12)):
+        job.call(4, host_ms=0.0001)
+        job.let_the_device_finish()
+        if number % 4 == 2:
+            job.work(14, sources[number % functions])
+    (finding,) = job.findings()
+    assert (finding.kind, finding.severity) == ("unexplained_idle", "info")
+    assert finding.source == (sources[0] if functions == 1 else None)
+    assert ("most of all for hook0 (hooks.py:0)" in finding.message) == (functions == 1)
+    assert ("cause unknown" in finding.message) == ("record" in finding.advice) == (functions == 3)
+
+
 def test_tensorflow_s_calls_on_a_cpu_are_mentioned_without_a_warning():
     job = ScriptedJob()
     for _ in job.steps(10):

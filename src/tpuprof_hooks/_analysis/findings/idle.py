@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpuprof_hooks._analysis.arrays import median_of
-from tpuprof_hooks._analysis.findings.thresholds import Thresholds
+from tpuprof_hooks._analysis.findings.thresholds import Thresholds, named
 from tpuprof_hooks._analysis.intervals import Floats, Intervals
+from tpuprof_hooks._analysis.samples import grouped
 from tpuprof_hooks._analysis.timeline import Timeline
+from tpuprof_hooks._model.observations import Place
 from tpuprof_hooks.summary import Finding
 
 _STEADY_SHARE, _SHARE, _MOSTLY = 0.20, 0.25, 0.50
@@ -80,15 +82,29 @@ def unexplained_idle(thresholds: Thresholds) -> Iterator[Finding]:
         for place in largest
         if seconds[place] >= 0.1 * lost.sum()
     )
-    what = f"with the devices idle ({share:.0%}), cause unknown. Of that time: {', '.join(shares)}"
+    owner = _main_owner(thresholds, largest[0], seconds[largest[0]])
+    cause = f"most of all for {named(owner)}" if owner else "cause unknown"
+    what = f"with the devices idle ({share:.0%}), {cause}. Of that time: {', '.join(shares)}"
     advice = _PLACES[largest[0]][1]
     if largest[0] == "launch" and not timeline.profile.programs:
         advice += " With jit_compile=True, XLA fuses them."
-    advice = f"{advice} {_what_to_record(thresholds)}".strip()
+    advice = advice if owner else f"{advice} {_what_to_record(thresholds)}".strip()
+    source = owner.source if owner else None
     details = {f"{place}_s": seconds[place] for place in largest}
     yield thresholds.finding(
-        "unexplained_idle", lost, what, advice, warning=warning, details=details
+        "unexplained_idle", lost, what, advice, source, warning=warning, details=details
     )
+
+
+def _main_owner(thresholds: Thresholds, part: str, seconds: float) -> Place | None:
+    """The function with most of that part, which was too little for a finding of its own."""
+    timeline, host = thresholds.timeline, thresholds.host
+    if (time := {"input": host.input, "host_code": host.user}.get(part)) is None:
+        return None
+    for place, own in grouped(host.owners, thresholds.unclaimed(timeline.exposed(time)))[:1]:
+        if place.source and thresholds.lost(own).sum() > _MOSTLY * seconds:
+            return place
+    return None
 
 
 def _parts(timeline: Timeline, idle: Intervals) -> dict[str, Floats]:

@@ -49,9 +49,13 @@ def _finding(
     thresholds: Thresholds, lost: Floats, crowded: Floats, place: Place, is_sent: bool
 ) -> Finding:
     payload, calls = _payload(thresholds, place, is_sent)
+    is_large = (payload.bytes or 0) >= _SMALL_COPY_BYTES
     # A line outside jit counts once a step. If its copy is small, it must have made many.
-    if not calls and (payload.conversion or (payload.bytes or 0) >= _SMALL_COPY_BYTES):
+    if not calls and (payload.conversion or is_large):
         calls = int(np.count_nonzero(lost + crowded))
+    # A call that only queues its copy is so short that its samples may be of the next line.
+    if is_large and payload.source not in (None, place.source):
+        place = Place("framework", payload.source)
     seen = thresholds.timeline.profile.observations
     source = place.source or payload.source or (seen.step_call if seen else None)
     conversion = payload.conversion if is_sent else None
