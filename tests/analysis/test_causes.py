@@ -352,6 +352,20 @@ def test_a_steady_loader_that_the_device_hides_in_most_steps(short_steps, expect
     assert [f.kind for f in job.findings() if f.severity == "warning"] == expected
 
 
+@pytest.mark.parametrize(("in_worker", "source"), [(True, WORKER), (False, LOOP)])
+def test_a_look_that_came_just_after_a_wait_names_a_worker_but_no_thread(in_worker, source):
+    waiting = Place("input", LOOP, in_loop=True, waits_for_thread=True)
+    job = ScriptedJob()
+    for _ in job.steps(10):
+        job.load(30, waiting)
+        late = unix_ns(job.now + 1)
+        job.call(10)
+        job.be_at(Place("sync", LOOP), 10)
+    seen = Samples((Place("user", WORKER, in_worker=in_worker),), (late,), (0,))
+    (finding,) = (f for f in job.findings(background=seen) if f.kind == "input_bound")
+    assert finding.source == source
+
+
 def test_a_worker_that_no_sample_saw_during_the_waits_is_named_from_the_rest():
     waiting = Place("input", LOOP, in_loop=True, waits_for_thread=True)
     job, hidden = ScriptedJob(), []

@@ -93,6 +93,9 @@ def find_loader(timeline: Timeline, waits: Intervals) -> Loader:
     counts = timeline.host.background.counts_in(waits)
     if counts.total() < _ENOUGH_SAMPLES:  # The loader does the same while the device hides it.
         counts = timeline.host.background.counts_in(timeline.host.input | waits)
+        if place.waits_for_thread:  # A look at a worker may come after the wait that set it off.
+            seen_at_all = timeline.host.background.counts_in(timeline.span)
+            counts |= Counter({each: n for each, n in seen_at_all.items() if each.in_worker})
     behind = _busiest(counts)
     if behind and (not is_own or place.activity != "input" or place.loader == "tensorflow.data"):
         library = _libraries.foremost((place.loader, behind.loader))
