@@ -144,7 +144,8 @@ def scipy_through_a_callback(random, fixed=False, **options):
 def metrics_written_each_step(random, fixed=False, **options):
     """Logging keeps loading from overlapping the step (AI-Hypercomputer/maxdiffusion#81)."""
     weights, batch = network(random, rows=512)
-    load_s = seconds_per_step(weights, batch) * random.uniform(0.8, 0.9)
+    # The device must hide the loader even in its fastest step, or the fixed job is input-bound.
+    load_s = seconds_per_step(weights, batch, min) * random.uniform(0.8, 0.9)
     period, numbers, lines = 100 if fixed else 1, itertools.count(), []
 
     def batches():

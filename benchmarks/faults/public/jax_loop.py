@@ -1,5 +1,6 @@
 """The model and the training loop that the JAX jobs share."""
 
+import statistics
 import time
 
 import jax
@@ -32,13 +33,13 @@ def descend(weights, batch):
     return jax.tree.map(lambda w, g: w - 0.01 * g, weights, gradients), loss
 
 
-def seconds_per_step(weights, batch):
+def seconds_per_step(weights, batch, pick=statistics.median):
     times = []
     for _ in range(8):
         began = time.perf_counter()
         jax.block_until_ready(descend(weights, batch))
         times.append(time.perf_counter() - began)
-    return sorted(times)[len(times) // 2]
+    return pick(times)
 
 
 def train(options, step, state, batches):
